@@ -1,0 +1,1 @@
+"""Runs on the user's machine: settings, export, image, shipping."""

@@ -1,0 +1,3 @@
+from torchcrate.builder.cli import main
+
+main()

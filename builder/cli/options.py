@@ -1,0 +1,77 @@
+"""Turning a function into a command, with a flag for each setting that it reads."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from torchcrate.builder.cli import console
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.resolve import DEFAULT_FILE, MATRIX, fields_of, resolve
+
+EXPORT = ("model", "gate", "output")
+IMAGE = (*EXPORT, "image")
+PUSH = (*IMAGE, "push")
+DEPLOY = (*PUSH, "deploy")
+
+
+def command(*groups: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Use in place of `click.command`. The function gets `as_json`, and `variants` if it names groups."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        keys = [key for group in groups for key in fields_of(group)]
+
+        @functools.wraps(function)
+        def callback(*, verbose: bool, config: Path | None = None, **arguments: Any) -> None:
+            with console.showing_progress(verbose):
+                if groups:
+                    flags = {key: arguments.pop(key) for key in keys}
+                    file = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+                    arguments["variants"] = resolve(groups, flags, os.environ, file)
+                function(**arguments)
+
+        made = click.command(function.__name__.removesuffix("_command"))(callback)
+        made.params += _setting_options(groups)
+        made.params += [
+            click.Option(["--json", "as_json"], is_flag=True, help="Print each result as a line of JSON."),
+            click.Option(["--verbose", "-v"], is_flag=True, help="Show the programs and requests that run."),
+        ]
+        return made
+
+    return decorate
+
+
+def _setting_options(groups: Sequence[str]) -> list[click.Option]:
+    options = []
+    for key, info in (item for group in groups for item in fields_of(group).items()):
+        names = [f"--{key.replace('_', '-')}", *(["--model-name"] if key == "model" else []), key]
+        if info.annotation is bool:
+            names[0] += f"/--no-{key.replace('_', '-')}"
+            options.append(click.Option(names, default=None, help=info.description))
+        else:
+            default = "" if info.default in (None, (), {}) else f"  [default: {info.default}]"
+            options.append(click.Option(names, metavar="VALUE", help=f"{info.description}{default}"))
+    if groups:
+        options.append(
+            click.Option(
+                ["--config"],
+                type=click.Path(path_type=Path),
+                envvar="TORCHCRATE_CONFIG",
+                help=f"The settings file.  [default: {DEFAULT_FILE}]",
+            )
+        )
+    return options
+
+
+def single(variants: Sequence[Settings]) -> Settings:
+    """For a command that takes no matrix."""
+    if len(variants) > 1:
+        raise InputError(
+            f"This command takes one model, and the settings give {len(variants)} variants.",
+            f"Give one value for each of {', '.join(key.upper() for key in MATRIX)}.",
+        )
+    return variants[0]

@@ -1,0 +1,46 @@
+"""The one way to run another program: quiet on success, its own words on failure."""
+
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from os import environ
+from pathlib import Path
+
+from torchcrate.builder.errors import StepError
+from torchcrate.builder.progress import log
+
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
+
+
+def redact(text: str) -> str:
+    return _URL_PASSWORD.sub("***@", text)
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    problem: str,
+    remedy: str = "",
+    stdin: str = "",
+    env: Mapping[str, str] | None = None,
+    check: bool = True,
+) -> subprocess.CompletedProcess[str]:
+    """Run without a shell. `env` is added to the environment; `problem` opens the error."""
+    words = [str(word) for word in command]
+    log.debug("$ %s", redact(shlex.join(words)))
+    try:
+        result = subprocess.run(
+            words,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={**environ, **(env or {})},
+        )
+    except OSError as error:
+        raise StepError(f"{problem}: cannot run {words[0]} ({error.strerror}).", remedy) from error
+    if check and result.returncode != 0:
+        said = "\n".join((result.stderr.strip() or result.stdout.strip()).splitlines()[-20:])
+        raise StepError(f"{problem}:\n{redact(said)}", remedy)
+    return result

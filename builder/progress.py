@@ -1,0 +1,54 @@
+"""How steps tell of their progress without printing: the CLI listens, and the Python API logs."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Lock
+
+log = logging.getLogger("torchcrate")
+note = log.info
+warn = log.warning
+
+
+@dataclass(eq=False)
+class Step:
+    """Running work. `total` and `done` count bytes, where that is known."""
+
+    title: str
+    total: int | None = None
+    done: int = 0
+    started: float = field(default_factory=time.monotonic)
+    _lock: Lock = field(default_factory=Lock)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def advance(self, amount: int) -> None:
+        with self._lock:
+            self.done += amount
+
+
+running: list[Step] = []
+
+
+@contextmanager
+def step(title: str, total: int | None = None) -> Iterator[Step]:
+    """Mark slow work. Any thread may have a step open."""
+    current = Step(title, total)
+    log.info("%s...", title, extra={"step": current})
+    running.append(current)
+    try:
+        yield current
+    finally:
+        running.remove(current)
+    log.info("%s: %.1f s", title, current.seconds, extra={"step": current, "finished": True})
+
+
+def human_size(size: float) -> str:
+    for unit, factor, digits in (("GB", 1e9, 2), ("MB", 1e6, 0), ("kB", 1e3, 0)):
+        if size >= factor:
+            return f"{size / factor:.{digits}f} {unit}"
+    return f"{size:.0f} B"

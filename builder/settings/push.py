@@ -1,0 +1,7 @@
+"""Settings for talking to registries."""
+
+from torchcrate.builder.settings.fields import Group
+
+
+class PushSettings(Group):
+    pass

@@ -1,0 +1,159 @@
+"""Settings from flags, then the environment, then `torchcrate.yaml`, then their defaults."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from torchcrate.builder import progress
+from torchcrate.builder.errors import InputError, did_you_mean
+from torchcrate.builder.process import redact
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.fields import PREFIXED, Group
+from torchcrate.builder.settings.file import read_settings_file
+
+DEFAULT_FILE = Path("torchcrate.yaml")
+GROUPS: dict[str, type[Group]] = {
+    name: kind for name, kind in get_type_hints(Settings).items() if name != "typed"
+}
+MATRIX = ("model", "image_size", "batch_size", "precision", "device", "format")
+_ALIASES = {"model_name": "model"}
+
+
+@dataclass(frozen=True)
+class Given:
+    value: Any
+    origin: str
+    from_file: bool = False
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.value, list | tuple):
+            return ",".join(map(str, self.value))
+        return json.dumps(self.value, default=str) if isinstance(self.value, dict) else str(self.value)
+
+
+@cache
+def fields_of(group: str) -> dict[str, FieldInfo]:
+    return {info.alias or name: info for name, info in GROUPS[group].model_fields.items()}
+
+
+def resolve(
+    groups: Iterable[str], flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
+) -> list[Settings]:
+    """One `Settings` a variant. Only `groups` are read; the others keep their defaults."""
+    groups = list(groups)
+    in_file = _from_file(file) if file else {}
+    given: dict[str, Given] = {}
+    for key, info in (item for group in groups for item in fields_of(group).items()):
+        candidates = [
+            Given(flags.get(key), f"--{key.replace('_', '-')}"),
+            *_from_environment(key, info, environment),
+            Given(in_file.get(key), str(file), from_file=True),
+        ]
+        present = [found for found in map(_trimmed, candidates) if found.value not in (None, "")]
+        if not present:
+            continue
+        given[key] = winner = present[0]
+        progress.note("%s=%s (%s)", key.upper(), redact(winner.text), winner.origin)
+        if winner.origin == "variable" and present[-1].from_file and present[-1].text != winner.text:
+            progress.warn(
+                "The variable %s overrides `%s: %s` in %s.", key.upper(), key, redact(present[-1].text), file
+            )
+    variants = {}
+    for combination in _combinations(given):
+        settings = _validated(groups, combination)
+        variants[repr(settings.model)] = settings
+    return list(variants.values())
+
+
+def from_keywords(keywords: Mapping[str, Any]) -> Settings:
+    """For the Python API: keyword arguments alone, with no file, environment or matrix."""
+    _refuse_unknown(keywords, "argument")
+    return _validated(GROUPS, {k: Given(v, "argument") for k, v in keywords.items() if v is not None})
+
+
+def _trimmed(given: Given) -> Given:
+    return (
+        Given(given.value.strip(), given.origin, given.from_file) if isinstance(given.value, str) else given
+    )
+
+
+def _from_environment(key: str, info: FieldInfo, environment: Mapping[str, str]) -> Iterator[Given]:
+    names = [key.upper(), *(alias.upper() for alias, target in _ALIASES.items() if target == key)]
+    for name in names:
+        yield Given(environment.get(f"TORCHCRATE_{name}"), f"variable TORCHCRATE_{name}")
+    # The Makefile lists its arguments, which tells them from what the shell happens to export.
+    make_arguments = environment.get("TORCHCRATE_MAKE_ARGUMENTS", "").split()
+    for name in names:
+        if name in make_arguments:
+            yield Given(environment.get(name), "make argument")
+        elif info.json_schema_extra != PREFIXED:
+            yield Given(environment.get(name), "variable")
+
+
+def _from_file(file: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for written, value in read_settings_file(file).items():
+        key = written.strip().lower().replace("-", "_")
+        key = _ALIASES.get(key, key)
+        if key in values:
+            raise InputError(f"{file} sets {key} twice.", "Remove one of the two.")
+        values[key] = value
+    _refuse_unknown(values, f"key in {file}")
+    return values
+
+
+def _refuse_unknown(keys: Iterable[str], what: str) -> None:
+    known = [key for group in GROUPS for key in fields_of(group)]
+    problems = [f"Unknown {what}: {key}. {did_you_mean(key, known)}" for key in keys if key not in known]
+    if problems:
+        raise InputError("\n".join(problems), "`torchcrate deploy --help` lists every setting.")
+
+
+def _combinations(given: dict[str, Given]) -> Iterator[dict[str, Given]]:
+    axes = {key: _alternatives(key, given[key]) for key in MATRIX if key in given}
+    for chosen in itertools.product(*axes.values()):
+        yield given | dict(zip(axes, chosen, strict=True))
+
+
+def _alternatives(key: str, given: Given) -> list[Given]:
+    values = given.value
+    if isinstance(values, str):
+        # A comma may also be part of a file's path.
+        is_path = key == "model" and "," in values and _exists(values.rsplit(":", 1)[0])
+        values = [values] if is_path else [part for part in values.split(",") if part.strip()]
+    if not isinstance(values, list) or not values:
+        return [given]
+    return [_trimmed(Given(value, given.origin, given.from_file)) for value in values]
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).is_file()
+    except OSError:
+        return False
+
+
+def _validated(groups: Iterable[str], given: dict[str, Given]) -> Settings:
+    built: dict[str, Any] = {}
+    problems: dict[str, None] = {}
+    for group in groups:
+        try:
+            built[group] = GROUPS[group](**{k: given[k].value for k in fields_of(group) if k in given})
+        except ValidationError as invalid:
+            for error in invalid.errors():
+                remedy = error["msg"].removeprefix("Value error, ")
+                found = given.get(key := str(error["loc"][0]) if error["loc"] else "")
+                setting = f"{key.upper()}={redact(found.text)!r} ({found.origin}): " if found else ""
+                problems[setting + remedy] = None
+    if problems:
+        raise InputError("\n".join(problems))
+    typed = tuple(f"{key.upper()}={found.text}" for key, found in given.items() if not found.from_file)
+    return Settings(**built, typed=typed)

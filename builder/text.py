@@ -1,0 +1,31 @@
+"""Text files as editors and spreadsheets save them."""
+
+import codecs
+from pathlib import Path
+
+from torchcrate.builder.errors import InputError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8, or UTF-16 or UTF-32 with its byte-order mark. Every line ending becomes a newline."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    remedy = "Save it as UTF-8 text."
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"Line {line} of {path} is not in UTF-8.", remedy) from error
+    if "\0" in text:
+        raise InputError(f"{path} is binary, or UTF-16 without a byte-order mark.", remedy)
+    return text.replace("\r\n", "\n").replace("\r", "\n")

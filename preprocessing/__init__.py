@@ -1,0 +1,1 @@
+"""From a picture's bytes to a model's input. Imports no torch."""

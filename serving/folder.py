@@ -1,0 +1,118 @@
+"""The model folder: `model.json` and the files that it names. Standard library only."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.serving.errors import FolderError
+
+FORMAT_VERSION = 1
+INFO_FILE = "model.json"
+
+Task = Literal["classification", "detection", "segmentation", "raw"]
+Precision = Literal["fp32", "fp16", "bf16"]
+Target = Literal["gpu", "cpu"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """`shape` starts with the batch; -1 varies. `dtype` is NumPy's name for it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`sha256` covers the tensors' values, so it is the same however they were stored."""
+
+    source: str
+    sha256: str
+    licence: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What `model.json` holds. It goes into the image, so it has no path, date or timing."""
+
+    name: str
+    file: str
+    format: str
+    method: str
+    device: Target
+    precision: Precision
+    batch_size: int
+    task: Task
+    recipe: Recipe
+    labels: tuple[str, ...] | None
+    input: TensorSpec
+    outputs: tuple[TensorSpec, ...]
+    weights: Weights
+    tolerances: dict[str, float]  # largest relative error, by "cpu" and "cuda"
+    versions: dict[str, str]  # of the packages that exported the file
+    requires: tuple[str, ...]  # the packages that run the file: torch, torchvision, onnxruntime...
+    sample: str
+    expected: str
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        def spec(item: dict[str, Any]) -> TensorSpec:
+            return TensorSpec(item["name"], item["dtype"], tuple(item["shape"]))
+
+        fields = {name: value for name, value in data.items() if name in cls.__dataclass_fields__}
+        fields.update(
+            recipe=Recipe.from_json(data["recipe"]),
+            labels=None if data["labels"] is None else tuple(data["labels"]),
+            input=spec(data["input"]),
+            outputs=tuple(map(spec, data["outputs"])),
+            weights=Weights(**data["weights"]),
+            requires=tuple(data["requires"]),
+        )
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    info: ModelInfo
+
+    @property
+    def model_file(self) -> Path:
+        return self.path / self.info.file
+
+    @property
+    def sample_file(self) -> Path:
+        return self.path / self.info.sample
+
+    @property
+    def expected_file(self) -> Path:
+        return self.path / self.info.expected
+
+    @property
+    def companions(self) -> tuple[Path, ...]:
+        """Everything but the model file that belongs in an image."""
+        return (self.path / INFO_FILE, self.sample_file, self.expected_file)
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Read a folder, given the folder or the model file in it (which `export` prints)."""
+        path = path.parent if path.is_file() else path
+        remedy = "Give a folder that `torchcrate export` wrote."
+        try:
+            data = json.loads((path / INFO_FILE).read_bytes())
+            if data["format_version"] > FORMAT_VERSION:
+                raise FolderError(
+                    f"{path} has format version {data['format_version']}, and this torchcrate reads up to "
+                    f"version {FORMAT_VERSION}. Upgrade torchcrate."
+                )
+            return cls(path, ModelInfo.from_json(data))
+        except OSError as error:
+            raise FolderError(f"Cannot read {path / INFO_FILE}: {error.strerror}. {remedy}") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise FolderError(f"{path / INFO_FILE} is damaged ({error!r}). {remedy}") from error

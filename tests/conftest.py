@@ -1,0 +1,18 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from torchcrate.builder.settings.resolve import GROUPS, fields_of
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_settings_from_the_shell():
+    """`make test MODEL=x`, or a shell that exports TAG, must not change what the tests see."""
+    for key in ["model_name", "config", *(key for group in GROUPS for key in fields_of(group))]:
+        os.environ.pop(key.upper(), None)
+        os.environ.pop(f"TORCHCRATE_{key.upper()}", None)
+    os.environ.pop("TORCHCRATE_MAKE_ARGUMENTS", None)
