@@ -1,0 +1,46 @@
+"""Where a picture lands in the input. Arithmetic only; every pair is (height, width)."""
+
+from dataclasses import dataclass
+
+from torchcrate.preprocessing.recipe import Placement, Recipe
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The picture is scaled to `scaled`, and its top left corner is put at `offset` in the input."""
+
+    picture: tuple[int, int]
+    scaled: tuple[int, int]
+    offset: tuple[int, int]
+
+    @property
+    def placement(self) -> Placement:
+        scale = (self.scaled[0] / self.picture[0], self.scaled[1] / self.picture[1])
+        return Placement(self.picture, scale, (float(self.offset[0]), float(self.offset[1])))
+
+
+def lay_out(picture: tuple[int, int], recipe: Recipe) -> Layout:
+    if recipe.fit == "stretch":
+        return Layout(picture, recipe.size, (0, 0))
+    if recipe.fit == "pad":
+        return Layout(picture, _within(picture, recipe.size), (0, 0))
+    scaled = _covering(picture, recipe.resize)
+    return Layout(picture, scaled, (_centred(scaled[0], recipe.size[0]), _centred(scaled[1], recipe.size[1])))
+
+
+def _covering(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]:
+    """The longer side is rounded down, as in torchvision's Resize."""
+    height, width = picture
+    if frame[0] * width >= frame[1] * height:
+        return frame[0], frame[0] * width // height
+    return frame[1] * height // width, frame[1]
+
+
+def _within(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]:
+    scale = min(frame[0] / picture[0], frame[1] / picture[1])
+    return max(1, round(picture[0] * scale)), max(1, round(picture[1] * scale))
+
+
+def _centred(length: int, window: int) -> int:
+    """Rounded as in torchvision's CenterCrop, which pads a side that is too short."""
+    return -round((length - window) / 2) if length >= window else (window - length) // 2
