@@ -1,0 +1,111 @@
+"""`push`, `inspect` and `save`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from torchcrate.builder.cli import console, matrix, options
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.progress import human_size
+from torchcrate.builder.reference import Reference
+from torchcrate.builder.settings import Settings
+
+
+@options.command(*options.PUSH)
+def push_command(variants: list[Settings], as_json: bool) -> None:
+    """Build if needed, push the verified image, and print it by digest."""
+    from torchcrate.builder import report
+    from torchcrate.builder.ship.push import push, registry_of
+    from torchcrate.builder.ship.signing import Signer
+
+    if len(variants) > 1:
+        # These would fail every variant alike.
+        registry_of(variants[0])
+        Signer.of(variants[0].push)
+
+    def push_one(settings: Settings) -> str:
+        pushed = push(settings)
+        image, transfer = pushed.image, pushed.transfer
+        console.say(f"Pushed {image.reference.name} as {' and '.join(pushed.tags)}.", "green")
+        if transfer:
+            console.say(
+                f"Layers: {transfer.uploaded} uploaded ({human_size(transfer.uploaded_bytes)}), "
+                f"{transfer.mounted} mounted, {transfer.present} already there."
+            )
+        console.say(f"Next: {report.next_command('deploy', settings)}")
+        details = {
+            **report.details(settings, image.export, image),
+            "reference": str(pushed.reference),
+            "tags": pushed.tags,
+            "transfer": asdict(transfer) if transfer else None,
+            "signed": pushed.signed,
+        }
+        console.result(str(pushed.reference), details, as_json)
+        return str(pushed.reference)
+
+    matrix.for_each(variants, push_one, as_json)
+
+
+@options.command("push")
+@click.argument("image")
+@click.option(
+    "--remote", is_flag=True, help="Ask the registry, even if the engine has an image of that name."
+)
+@click.option("--sbom", is_flag=True, help="Print the SBOM that was pushed with the image.")
+def inspect_command(image: str, remote: bool, sbom: bool, variants: list[Settings], as_json: bool) -> None:
+    """Show what IMAGE holds and how it was verified, without pulling it."""
+    try:
+        reference = Reference.parse(image.strip())
+    except ValueError as error:
+        raise InputError(f"{image!r} is not an image's name.", str(error)) from error
+
+    from torchcrate.builder.ship import describe, inspect
+
+    found = inspect.inspect(reference, variants[0].push, remote=remote or sbom)
+    if not sbom:
+        console.result(console.table(describe.rows(found)), describe.details(found), as_json)
+    elif found.sbom:
+        console.result(json.dumps(found.sbom, indent=1), found.sbom, as_json)
+    else:
+        raise InputError(f"{reference} has no SBOM.", "`torchcrate push` publishes one, unless REFERRERS=0.")
+
+
+@options.command(*options.PUSH)
+@click.option(
+    "--archive",
+    "-o",
+    type=click.Path(path_type=Path),
+    envvar=["TORCHCRATE_ARCHIVE", "ARCHIVE"],
+    help="The file to write, or a folder for it.  [default: OUT_DIR/<stem>.tar]",
+)
+def save_command(archive: Path | None, variants: list[Settings], as_json: bool) -> None:
+    """Build if needed, and write the verified image to an archive."""
+    from torchcrate.builder import report
+    from torchcrate.builder.model.result import folder_name
+    from torchcrate.builder.ship import save
+    from torchcrate.builder.ship.push import image_to_ship
+
+    destination = archive.expanduser() if archive else variants[0].output.out_dir
+    is_folder = archive is None or destination.is_dir()
+    if len(variants) > 1 and not is_folder:
+        raise InputError(
+            f"{len(variants)} variants cannot share the file {archive}.",
+            "Give a folder that exists, or none.",
+        )
+    save.check_destination(destination)
+
+    def save_one(settings: Settings) -> str:
+        image = image_to_ship(settings)
+        path = destination / f"{folder_name(image.export.folder.info)}.tar" if is_folder else destination
+        save.write(image, path)
+        console.say(
+            f"Saved {image.reference} ({human_size(path.stat().st_size)}), "
+            "for `docker load -i` or `kind load image-archive`.",
+            "green",
+        )
+        console.result(str(path), {**report.details(settings, image.export, image), "archive": path}, as_json)
+        return str(path)
+
+    matrix.for_each(variants, save_one, as_json)

@@ -1,0 +1,71 @@
+"""Letting the engine upload an image."""
+
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import DockerException
+from urllib3.exceptions import HTTPError
+
+from torchcrate.builder import progress
+from torchcrate.builder.image import engine
+from torchcrate.builder.image.result import Image
+from torchcrate.builder.ship.registry import credentials, failures
+from torchcrate.builder.ship.registry.client import Repository
+from torchcrate.builder.ship.registry.credentials import Login
+from torchcrate.builder.ship.registry.failures import RegistryError
+from torchcrate.builder.ship.registry.oci import Manifest
+
+# The engine sends nothing while the registry commits a large layer.
+_SILENCE_SECONDS = 1800
+
+
+def upload(repository: Repository, image: Image, tag: str) -> Manifest:
+    """Put the image under `tag`, which must be derived from its content."""
+    existing = repository.manifest(tag)
+    if existing and existing.is_image(image.id):
+        return existing
+    with progress.step("Pushing through the engine"):
+        _push(repository, image, tag)
+    # The engines report the digest in different ways; the registry knows what arrived.
+    if manifest := repository.manifest(tag):
+        return manifest
+    raise RegistryError(
+        f"The engine reported no error, but {repository.name} has no tag {tag}.",
+        "Check that the engine reaches the same registry under this name.",
+    )
+
+
+def _auth_config(login: Login | None) -> dict[str, str]:
+    if login is None:
+        return {}
+    if login.is_identity_token:
+        return {"identitytoken": login.secret}
+    return {"username": login.user, "password": login.secret}
+
+
+def _failure(event: dict[str, Any]) -> str:
+    return str((event.get("errorDetail") or {}).get("message") or event.get("error") or "")
+
+
+def _push(repository: Repository, image: Image, tag: str) -> None:
+    auth = repository.registry.auth
+    login = auth.login and credentials.find(repository.registry.host, repository.path)
+    api = engine.connect().client.api
+    name = image.reference.name
+    usual_timeout, api.timeout = api.timeout, _SILENCE_SECONDS
+    try:
+        api.tag(image.id, name, tag)
+        events = api.push(name, tag, stream=True, decode=True, auth_config=_auth_config(login))
+        # Failures arrive as events, under HTTP 200.
+        said = next(filter(None, map(_failure, events)), "")
+    except (DockerException, OSError, HTTPError) as error:
+        said = str(error) or type(error).__name__
+    finally:
+        api.timeout = usual_timeout
+        if tag != image.reference.tag:
+            with suppress(DockerException, OSError):
+                api.remove_image(f"{name}:{tag}")
+    if said:
+        said = failures.printable(failures.without(auth.secrets, said))
+        cause, remedy = failures.explain(None, said, repository.name, login.user if login else None)
+        raise RegistryError(f"The engine could not push {name}: {cause} ({said}).", remedy)

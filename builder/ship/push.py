@@ -1,0 +1,75 @@
+"""From settings to an image in a registry."""
+
+from torchcrate.builder import cache, pipeline, progress
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.image.result import Image
+from torchcrate.builder.model.naming import model_name
+from torchcrate.builder.reference import Reference, repository_name
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.ship import guard
+from torchcrate.builder.ship.publish import Pushed, by_digest, direct_content, publish
+from torchcrate.builder.ship.registry import client, forecast
+from torchcrate.builder.ship.registry.client import Repository
+from torchcrate.builder.ship.signing import Signer
+
+__all__ = ["Pushed", "image_to_ship", "planned", "push", "registry_of"]
+
+
+def push(settings: Settings) -> Pushed:
+    """Build if needed, and push. Whatever can refuse the push is asked before the build."""
+    target = _target(settings)
+    signer = Signer.of(settings.push)
+    if target.host is None:
+        progress.note(
+            "REGISTRY=%s names no host, so it is an account on Docker Hub.", settings.image.registry
+        )
+    with client.connect(target, settings.push, writing=True) as repository:
+        _check_access(repository)
+        pushed = publish(image_to_ship(settings), repository, signer)
+    cache.remember("pushed-repositories", cache.key_of(repository.name), True)
+    return pushed
+
+
+def planned(settings: Settings) -> Pushed:
+    """Build if needed, and give the reference that `push` would, with no registry contacted."""
+    name = client.full_name(_target(settings))
+    image = image_to_ship(settings)
+    if not (digest := forecast.pushed_digest(name, image.id)):
+        if not (content := direct_content(image, settings.push)):
+            raise InputError(f"The engine pushes {image.reference}, so it has no digest until it is pushed.")
+        digest = forecast.digest(name, content)
+    return Pushed(by_digest(image, digest), image)
+
+
+def image_to_ship(settings: Settings) -> Image:
+    """The verified image, unless building it would replace one of other weights."""
+    if not settings.push.replace:
+        export = pipeline.verified_export(settings)
+        guard.refuse_other_model(pipeline.image_reference(settings, export), export)
+    return pipeline.image(settings)
+
+
+def registry_of(settings: Settings) -> str:
+    if not settings.image.registry:
+        raise InputError(
+            "REGISTRY is not set, so there is nowhere to push to.",
+            "Give REGISTRY=host/team (or --registry), such as ghcr.io/team or localhost:5000. "
+            "Without a registry, `torchcrate save` writes the image to a file.",
+        )
+    return settings.image.registry
+
+
+def _target(settings: Settings) -> Reference:
+    name = f"{registry_of(settings)}/{repository_name(model_name(settings.model))}"
+    try:
+        return Reference.parse(name)
+    except ValueError as error:
+        raise InputError(f"{name} cannot be an image's name.", str(error)) from error
+
+
+def _check_access(repository: Repository) -> None:
+    """Only starting an upload proves the right to push. After a first push, a working login will do."""
+    if cache.recall("pushed-repositories", cache.key_of(repository.name)):
+        repository.manifest("latest")
+    else:
+        repository.cancel_upload(repository.retrying(repository.start_upload))

@@ -1,0 +1,53 @@
+"""Writing an image to an archive, for `docker load`, `kind load image-archive` and air-gapped sites."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from docker.errors import DockerException
+from urllib3.exceptions import HTTPError
+
+from torchcrate.builder import cache, progress
+from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.image import engine
+from torchcrate.builder.image.archive import docker_archive
+from torchcrate.builder.image.result import Image
+
+
+def check_destination(path: Path) -> None:
+    """`path` is the archive, or a folder for it."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is neither a file nor a folder.", "Give a file's name, such as model.tar.")
+    folder = next(parent for parent in (path.absolute() / "_").parents if parent.exists())
+    folder = folder.parent if folder == path.absolute() and path.is_file() else folder
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write {path}: {folder} is not a writable folder.", "Give another path.")
+
+
+def write(image: Image, path: Path) -> None:
+    """The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    size = sum(layer.size for layer in image.content.layers) if image.content else image.size
+    partial = path.with_name(f".{path.name}.partial")
+    with cache.locked(f"save-{cache.key_of(path.resolve())}"):
+        try:
+            partial.unlink(missing_ok=True)
+            cache.require_space(path.parent, size, "the archive")
+            with progress.step(f"Writing {path}", size) as step, partial.open("wb") as file:
+                for piece in _pieces(image):
+                    step.advance(file.write(piece))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _pieces(image: Image) -> Iterable[bytes]:
+    if image.content:
+        yield from docker_archive(image.content, [str(image.reference)])
+        return
+    try:
+        yield from engine.connect().client.api.get_image(str(image.reference))
+    except (DockerException, OSError, HTTPError) as error:
+        raise StepError(
+            f"The engine could not hand over {image.reference}: {error}", "Check the engine, and try again."
+        ) from error
