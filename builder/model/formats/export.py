@@ -1,0 +1,51 @@
+"""torch.export archives (.pt2)."""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchcrate.builder.errors import StepError
+from torchcrate.builder.model.formats import Format, Written
+
+if TYPE_CHECKING:
+    from torchcrate.builder.model.job import Job
+
+_LOADS_WITH = ("sympy", "networkx")
+
+
+def _write(job: "Job", method: str, path: Path) -> Written:
+    import torch
+    from torch.export.passes import move_to_device_pass
+
+    from torchcrate.builder.model.capture import capture, nodes_of
+
+    program = capture(job)
+    program.example_inputs = None
+    for node in nodes_of(program):
+        for key in ("stack_trace", "from_node"):  # paths, and addresses in this process
+            node.meta.pop(key, None)
+    saved = io.BytesIO()  # from a path, torch would put the file's name inside it
+    torch.export.save(program, saved)
+    path.write_bytes(saved.getbuffer())
+    operators = {node.target.name() for node in nodes_of(program) if hasattr(node.target, "namespace")}
+    requires = job.runtime_for(operators)
+    if "torchvision" in requires:
+        raise job.inexpressible("it uses torchvision's operators")
+    if job.settings.device == "cpu":
+        return Written((*requires, *_LOADS_WITH))
+    for node in nodes_of(move_to_device_pass(program, "meta")):
+        if any(value == torch.device("cpu") for value in (*node.args, *node.kwargs.values())):
+            raise StepError(
+                f"The CPU is fixed in the exported program, at {node.target}.",
+                "Take devices from the input (device=x.device), or use DEVICE=cpu.",
+            )
+    return Written((*requires, *_LOADS_WITH), "every device in the graph moves at load")
+
+
+def _tensors(path: Path, model: Any) -> dict[str, Any]:
+    from torchcrate.builder.model.job import tensors_of
+
+    return tensors_of(model.module)
+
+
+FORMAT = Format(".pt2", lambda job: ("export",), _write, _tensors)

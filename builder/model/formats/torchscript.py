@@ -1,0 +1,45 @@
+"""TorchScript (.pt), by scripting or tracing."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.model.formats import Format, Written
+
+if TYPE_CHECKING:
+    from torchcrate.builder.model.job import Job
+
+
+def _methods(job: "Job") -> tuple[str, ...]:
+    if job.is_torchscript:
+        if job.loaded.forward_args:
+            raise InputError(
+                "FORWARD_ARGS cannot be bound in a model that is TorchScript already.",
+                "Give the model's code instead: MODEL=file.py:factory.",
+            )
+        return ("existing",)
+    return ("script", "trace") if job.settings.method == "auto" else (job.settings.method,)
+
+
+def _write(job: "Job", method: str, path: Path) -> Written:
+    from torchcrate.builder.model.jit import archive, graph, portability, scripting, tracing
+
+    makers = {"script": scripting.script, "trace": tracing.trace, "existing": lambda job: job.module}
+    module: Any = makers[method](job)
+    nodes = graph.nodes_of(module)
+    saved = archive.save(module)
+    portable, notes = portability.prove(job, nodes, saved) if job.settings.device == "gpu" else (None, ())
+    archive.write_without_paths(saved, path)
+    kinds = {node.kind() for node in nodes}
+    # Loading compiles every saved method, also those that `forward` never calls.
+    requires = job.runtime_for(kinds | archive.custom_operators(saved))
+    return Written(requires, portable, fixed_tf32="aten::_convolution" in kinds, notes=notes)
+
+
+def _tensors(path: Path, model: Any) -> dict[str, Any]:
+    from torchcrate.builder.model.job import tensors_of
+
+    return tensors_of(model.module)
+
+
+FORMAT = Format(".pt", _methods, _write, _tensors)

@@ -1,0 +1,1 @@
+"""Making TorchScript, and showing that it holds for other inputs and devices."""

@@ -1,0 +1,41 @@
+"""TorchScript files (.pt)."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchcrate.serving.backends._torch import CHANNELS_LAST, DTYPES, TorchModel, set_up, speed_up
+from torchcrate.serving.folder import ModelFolder
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide torch's notice that TorchScript is deprecated."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield
+
+
+def takes_list(module: Any) -> bool:
+    """True for torchvision's detectors as `torch.jit.script` alone leaves them."""
+    return isinstance(module.forward.schema.arguments[1].type, torch.ListType)
+
+
+def _frozen(model: TorchModel) -> TorchModel:
+    """Turn weights into constants, and fold each batch norm into its convolution."""
+    with quietly():
+        return replace(model, module=torch.jit.freeze(model.module))
+
+
+def load(folder: ModelFolder, device: str, threads: int | None) -> TorchModel:
+    info = folder.info
+    set_up(info, threads)
+    with quietly():
+        module = torch.jit.load(folder.model_file, map_location=device).eval()
+    offered = (CHANNELS_LAST, speed_up("freeze", _frozen))
+    return TorchModel(module, device, info.task, DTYPES[info.precision], takes_list(module), offered)

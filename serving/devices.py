@@ -1,0 +1,50 @@
+"""Which device a model runs on, and why not the GPU. Imports torch only where a driver may be present."""
+
+import ctypes
+import os
+import warnings
+
+from torchcrate.serving.errors import DeviceError
+
+CHOICES = ("gpu", "cpu", "auto")
+
+
+def gpu_problem() -> str | None:
+    """Why torch cannot compute on a GPU here, or None if it can."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return (
+            "no NVIDIA driver is visible (libcuda.so.1 is missing); "
+            "a container needs `--gpus all`, and a pod a limit on nvidia.com/gpu"
+        )
+    try:
+        import torch
+    except ModuleNotFoundError:
+        return "torch is not installed"
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Unlike is_available, running a kernel also finds a GPU that this build has no code for.
+            torch.ones(1, device="cuda").add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+        return f"CUDA {torch.version.cuda} cannot run: {str(error).strip().splitlines()[0].rstrip('.')}{hint}"
+    return None
+
+
+def choose(wanted: str, target: str) -> str:
+    """torch's name for the device of a model built for `target`. `auto` keeps a cpu model on the CPU."""
+    if wanted not in CHOICES:
+        raise DeviceError(f"TORCHCRATE_DEVICE is {wanted!r}. Choose one of {', '.join(CHOICES)}.")
+    if wanted == "cpu" or (wanted == "auto" and target == "cpu"):
+        return "cpu"
+    problem = gpu_problem()
+    if problem and wanted == "gpu":
+        raise DeviceError(
+            f"No GPU can be used: {problem}. To run on the CPU instead, set TORCHCRATE_DEVICE=cpu or auto."
+        )
+    return "cpu" if problem else "cuda"

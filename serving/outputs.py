@@ -1,0 +1,83 @@
+"""Names for the tensors in a model's raw output, and their split into one row a picture."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchcrate.serving.backends.base import Row
+from torchcrate.serving.errors import ServingError
+from torchcrate.serving.folder import Task
+
+_ONLY_NAME = {"classification": "logits", "segmentation": "out"}
+
+
+def plain(output: Any) -> Any:
+    """The same output as dicts and tuples, without the parts that are None."""
+    if is_dataclass(output) and not isinstance(output, Mapping):
+        output = {field.name: getattr(output, field.name) for field in fields(output)}
+    if isinstance(output, Mapping):
+        return {str(key): plain(value) for key, value in output.items() if value is not None}
+    if isinstance(output, tuple | list):
+        return tuple(plain(value) for value in output if value is not None)
+    return output
+
+
+def leaves(output: Any, task: Task) -> dict[str, Any]:
+    """Every leaf by name: `logits`, a dict's `out`, a tuple's `output_0`, a nested `features_1`."""
+    found: dict[str, Any] = {}
+
+    def walk(value: Any, name: str) -> None:
+        if isinstance(value, dict):
+            for key, part in value.items():
+                walk(part, f"{name}_{key}" if name else key)
+        elif isinstance(value, tuple):
+            for index, part in enumerate(value):
+                walk(part, f"{name or 'output'}_{index}")
+        elif name in found:
+            raise ServingError(f"Two of the model's outputs would be named {name!r}. Rename one.")
+        else:
+            found[name or _ONLY_NAME.get(task, "output")] = value
+
+    walk(plain(output), "")
+    return found
+
+
+def split(arrays: Mapping[str, NDArray[Any]], count: int) -> list[Row]:
+    rows: list[Row] = [{} for _ in range(count)]
+    for name, array in arrays.items():
+        batched = array.shape[:1] == (count,)
+        # A scalar holds for every picture; `squeeze()` drops the batch dimension of a single one.
+        if not batched and array.ndim and count > 1:
+            raise ServingError(
+                f"The output {name!r} has the shape {list(array.shape)} for {count} pictures. "
+                "Return tensors whose first dimension is the batch."
+            )
+        for index, row in enumerate(rows):
+            row[name] = array[index, ...] if batched else array
+    return rows
+
+
+def rows_of(output: Any, count: int, task: Task, to_array: Callable[[Any], NDArray[Any]]) -> list[Row]:
+    def arrays(value: Any) -> Row:
+        found = {name: to_array(leaf) for name, leaf in leaves(value, task).items()}
+        for name, array in found.items():
+            if array.dtype.kind not in "biuf":
+                raise ServingError(
+                    f"The output {name!r} does not hold real numbers. "
+                    "Return tensors, or tuples, lists and dicts of them."
+                )
+        return {
+            name: a.astype(np.float32, copy=False) if a.dtype.kind == "f" else a for name, a in found.items()
+        }
+
+    if task == "detection":
+        if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], list):
+            output = output[1]  # torchvision's scripted detectors give (losses, detections)
+        if isinstance(output, list | tuple) and all(isinstance(item, Mapping) for item in output):
+            if len(output) != count:
+                raise ServingError(f"The detector gave {len(output)} results for {count} pictures.")
+            return [arrays(item) for item in output]
+    return split(arrays(output), count)
