@@ -1,15 +1,68 @@
 """From a picture's bytes to upright RGB pixels."""
 
 import io
+import itertools
+import warnings
+from collections.abc import Callable
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from torchcrate.preprocessing import formats
-from torchcrate.preprocessing.errors import PictureError
+from torchcrate.preprocessing import colour, formats, metadata
+from torchcrate.preprocessing.errors import LimitError, PictureError
+from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
+
+# Pillow warns of damaged metadata and of large pictures. Both are dealt with here.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def decode(data: bytes) -> Image.Image:
+def decode(
+    data: bytes, limits: Limits = DEFAULT_LIMITS, announce: Callable[[int, int], object] | None = None
+) -> Image.Image:
+    """The first frame, upright, in RGB. `announce` gets the stored width and height before pixels are read."""
+    failure: Exception | None = None
+    for candidate in itertools.chain([data], metadata.stripped(data)):
+        try:
+            picture = _open(candidate, limits)
+            if announce:
+                announce(*picture.size)
+                announce = None
+            picture.load()
+            turn = _turn(picture)
+            # Rebinding frees each stage's pixels as soon as the next exists.
+            picture = colour.to_rgb(picture)
+            return picture if turn is None else picture.transpose(turn)
+        except (PictureError, MemoryError):
+            raise
+        except Exception as error:  # decoders raise a dozen types on damaged files
+            failure = failure or error.with_traceback(None)
+    if isinstance(failure, UnidentifiedImageError) or not formats.is_listed(data):
+        raise PictureError(formats.why_unopened(data))
+    raise PictureError(f"The picture is damaged or cut short: {failure}.")
+
+
+def _open(data: bytes, limits: Limits) -> Image.Image:
     try:
-        return ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=formats.OPENED)).convert("RGB")
-    except Exception as error:
-        raise PictureError(formats.why_unopened(data)) from error
+        picture: ImageFile.ImageFile = Image.open(io.BytesIO(data), formats=formats.OPENED)
+    except Image.DecompressionBombError:
+        raise LimitError(f"The picture has more than {limits.pixels:,} pixels. Scale it down.") from None
+    limits.check(*picture.size)
+    # In one piece: after each, the decoder would queue for the interpreter's lock.
+    picture.decodermaxblock = len(data)
+    return picture
+
+
+def _turn(picture: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged EXIF says nothing about the pixels
+        return None

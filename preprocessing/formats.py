@@ -53,6 +53,10 @@ _OTHERS = {
 }
 
 
+def is_listed(data: bytes) -> bool:
+    return _match(_LISTED, data) is not None
+
+
 def why_unopened(data: bytes) -> str:
     """The reason that no listed decoder took these bytes."""
     if not data:

@@ -1,5 +1,7 @@
 """The one preprocessing that export, self-check and server share."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,8 +9,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from torchcrate.preprocessing.decode import decode
-from torchcrate.preprocessing.geometry import lay_out
+from torchcrate.preprocessing.errors import LimitError
+from torchcrate.preprocessing.geometry import Layout, lay_out
+from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.preprocessing.recipe import Placement, Recipe
+
+# Pillow holds 4 bytes a pixel. The costliest decoders (WebP, AVIF) hold four such copies and their own planes.
+_DECODING_BYTES_A_PIXEL = 20
 
 
 @dataclass(frozen=True)
@@ -17,11 +24,42 @@ class Prepared:
     placement: Placement
 
 
-def prepare(data: bytes, recipe: Recipe) -> Prepared:
-    picture = decode(data)
+def prepare(
+    data: bytes,
+    recipe: Recipe,
+    limits: Limits = DEFAULT_LIMITS,
+    reserve: Callable[[int], object] | None = None,
+) -> Prepared:
+    """Give what torchvision's transforms give for the upright picture, or raise `PictureError`.
+
+    `reserve` is told the most bytes of memory that the work can take, before it takes them. It may wait.
+    """
+
+    def announce(width: int, height: int) -> None:
+        # The orientation is not known yet.
+        scaled = max(math.prod(lay_out(size, recipe).scaled) for size in ((height, width), (width, height)))
+        if scaled > max(limits.pixels, 4 * math.prod(recipe.resize)):
+            raise LimitError(
+                f"A {width}x{height} picture is too narrow for this model's input size. Crop it."
+            )
+        if reserve:
+            reserve(max(_DECODING_BYTES_A_PIXEL * width * height, 8 * (width * height + scaled)))
+
+    picture = decode(data, limits, announce)
     layout = lay_out((picture.height, picture.width), recipe)
-    canvas = Image.new("RGB", recipe.size[::-1])
+    return Prepared(_normalised(_fitted(picture, layout, recipe), recipe), layout.placement)
+
+
+def _fitted(picture: Image.Image, layout: Layout, recipe: Recipe) -> Image.Image:
+    # No `draft` and no `reducing_gap`: they are faster, and they change the model's scores.
     scaled = picture.resize(layout.scaled[::-1], Image.Resampling[recipe.interpolation.upper()])
-    canvas.paste(scaled, layout.offset[::-1])
-    array = (np.asarray(canvas, np.float32) / 255 - np.float32(recipe.mean)) / np.float32(recipe.std)
-    return Prepared(np.ascontiguousarray(array.transpose(2, 0, 1)), layout.placement)
+    top, left = -layout.offset[0], -layout.offset[1]
+    return scaled.crop((left, top, left + recipe.size[1], top + recipe.size[0]))  # black beyond its edges
+
+
+def _normalised(picture: Image.Image, recipe: Recipe) -> NDArray[np.float32]:
+    array = np.asarray(picture).transpose(2, 0, 1).astype(np.float32, order="C")
+    array /= 255
+    array -= np.array(recipe.mean, np.float32).reshape(3, 1, 1)
+    array /= np.array(recipe.std, np.float32).reshape(3, 1, 1)
+    return array

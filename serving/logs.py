@@ -1,0 +1,58 @@
+"""Logs on stderr: a JSON object a line, or plain lines on a terminal."""
+
+import logging
+import sys
+from datetime import UTC, datetime
+
+import orjson
+
+_log = logging.getLogger("torchcrate.serving")
+_requests = _log.getChild("requests")
+
+
+def event(name: str, level: int = logging.INFO, error: BaseException | None = None, **fields: object) -> None:
+    _log.log(level, name, exc_info=error, extra={"fields": fields})
+
+
+def request(level: int, **fields: object) -> None:
+    _requests.log(level, "request", extra={"fields": fields})
+
+
+def configure(level: str = "info", style: str = "auto") -> None:
+    """Take over the process's logging, so that libraries' messages have the same form.
+
+    `level` filters only the lines about requests. Those about starting and stopping are always written.
+    """
+    handler = logging.StreamHandler(sys.stderr)
+    plain = style == "text" or (style == "auto" and sys.stderr.isatty())
+    handler.setFormatter(_Text() if plain else _Json())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    _log.setLevel(logging.INFO)
+    _requests.setLevel(level.upper())
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+            **getattr(record, "fields", {"logger": record.name}),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return orjson.dumps({key: _encodable(value) for key, value in entry.items()}, default=str).decode()
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = " ".join(f"{key}={value!r}" for key, value in getattr(record, "fields", {}).items())
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        line = f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()} {fields}".rstrip()
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+def _encodable(value: object) -> object:
+    """A path that is not UTF-8 arrives with surrogates, which JSON cannot hold."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

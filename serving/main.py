@@ -1,0 +1,102 @@
+"""The image's `serve` command. `torchcrate serve` runs the same code."""
+
+import argparse
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from torchcrate.serving import cpus, logs
+from torchcrate.serving.config import Config
+from torchcrate.serving.errors import ServingError, last_line
+from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.listener import listen
+
+_TERMINATION_LOG = "/dev/termination-log"
+
+
+def main() -> NoReturn:
+    parser = argparse.ArgumentParser(
+        "serve", description="Serve a model folder.", epilog=f"Settings: {', '.join(Config.variables())}."
+    )
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("/model"))
+    path = parser.parse_args().folder
+    _leave_on_signals()
+    logs.configure()
+    try:
+        config = Config.read(os.environ)
+        listener = listen(config.host, config.port)
+        folder = ModelFolder.open(path)
+    except ServingError as error:
+        _fail(error)
+    serve(folder, config, listener)
+
+
+def serve(
+    folder: ModelFolder,
+    config: Config,
+    listener: socket.socket,
+    on_ready: Callable[[str], None] = lambda device: None,
+) -> NoReturn:
+    """Take over the process, and end it: with status 0 after a signal, or 1 if the model cannot start."""
+    _leave_on_signals()
+    logs.configure(config.log_level, config.log_format)
+    host, port = listener.getsockname()[:2]
+    logs.event("listening", host=host, port=port, token=config.token is not None)
+    threads = config.threads or cpus.available()
+    cpus.limit_libraries(threads)
+    # Importing torch makes objects by the hundred thousand, and none of them is garbage.
+    gc.disable()
+
+    def ready(device: str) -> None:
+        gc.collect(1)
+        gc.freeze()
+        gc.enable()
+        on_ready(device)
+
+    async def run() -> NoReturn:
+        try:
+            await Server(folder, config, threads, ready).run(listener)
+        except Exception as error:
+            _fail(error)
+        logs.event("stopped")
+        _leave(0)
+
+    import uvloop
+
+    from torchcrate.serving.server import Server
+
+    uvloop.run(run())
+
+
+def _leave_on_signals() -> None:
+    """Until the server has its own handlers. Process 1 of a container would ignore SIGTERM."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))
+
+
+def _fail(error: Exception) -> NoReturn:
+    expected = isinstance(error, ServingError)
+    reason = str(error) if expected else last_line(error)
+    logs.event("failed", logging.ERROR, None if expected else error, reason=reason)
+    # Kubernetes shows this file in the pod's status. Elsewhere it does not exist, and is not made.
+    with suppress(OSError), open(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+        file.write(reason.encode(errors="replace"))
+    _leave(1)
+
+
+def _leave(status: int) -> NoReturn:
+    """Skip the interpreter's clean-up, which aborts while the model's thread is inside torch."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

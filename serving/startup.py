@@ -1,0 +1,77 @@
+"""From a loaded model to one that is fit to serve: sped up, warm, and checked on its real device."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchcrate.serving import logs, selfcheck
+from torchcrate.serving.backends.base import Model, SpeedUp
+from torchcrate.serving.errors import ServingError, last_line
+from torchcrate.serving.folder import ModelFolder
+
+_WARM_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Proven:
+    model: Model
+    speed_ups: tuple[str, ...]
+    verdict: selfcheck.Verdict
+
+
+def prove(
+    model: Model, folder: ModelFolder, sizes: Sequence[int], wanted: Sequence[str] = ("default",)
+) -> Proven:
+    """Keep each of the `wanted` speed-ups that passes the self-check at every batch size, which warms them."""
+    speed_ups = _chosen(model.speed_ups(), wanted)
+    try:
+        # Nearly always they all pass, and then a single check is enough.
+        proven = _checked(model, speed_ups, folder, sizes)
+    except Exception:
+        if not speed_ups:
+            raise
+        proven = None
+    proven = proven or _one_at_a_time(model, speed_ups, folder, sizes)
+    if proven.model.device != "cpu":
+        _warm_fast_kernels(proven.model, folder, sizes)
+    return proven
+
+
+def _chosen(offered: Sequence[SpeedUp], wanted: Sequence[str]) -> list[SpeedUp]:
+    names = [speed_up.name for speed_up in offered]
+    for name in sorted(set(wanted) - {"default", "none", *names}):
+        logs.event("speed-up not offered here", logging.WARNING, speed_up=name, offered=names)
+    return [item for item in offered if item.name in wanted or (item.default and "default" in wanted)]
+
+
+def _checked(model: Model, speed_ups: Sequence[SpeedUp], folder: ModelFolder, sizes: Sequence[int]) -> Proven:
+    for speed_up in speed_ups:
+        model = speed_up.apply(model)
+    verdict = selfcheck.check(model, folder, runs=_WARM_RUNS, batch_sizes=sizes)
+    if not verdict.passed:
+        raise ServingError(f"The self-check failed. {verdict.reason}")
+    return Proven(model, tuple(speed_up.name for speed_up in speed_ups), verdict)
+
+
+def _one_at_a_time(
+    model: Model, speed_ups: Sequence[SpeedUp], folder: ModelFolder, sizes: Sequence[int]
+) -> Proven:
+    proven = _checked(model, [], folder, sizes)
+    kept: list[SpeedUp] = []
+    for speed_up in speed_ups:
+        try:
+            proven = _checked(model, [*kept, speed_up], folder, sizes)
+            kept.append(speed_up)
+        except Exception as error:
+            logs.event("speed-up dropped", logging.WARNING, speed_up=speed_up.name, reason=last_line(error))
+    return proven
+
+
+def _warm_fast_kernels(model: Model, folder: ModelFolder, sizes: Sequence[int]) -> None:
+    """The check ran without TF32, and so on other kernels than those that will serve."""
+    sample, _ = selfcheck.read_proof(folder)
+    for size in sizes:
+        for _run in range(_WARM_RUNS):
+            model.run(np.repeat(sample.array[None], size, axis=0))

@@ -1,0 +1,72 @@
+"""The pictures in a request's body: the body itself, or the parts of a form."""
+
+from dataclasses import dataclass
+
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from torchcrate.preprocessing import formats
+from torchcrate.serving.errors import RequestError
+
+_SPARE_FIELDS = 16
+
+
+@dataclass(frozen=True)
+class Upload:
+    data: bytes
+    name: str = ""  # the file's, or else the field's
+    is_file: bool = True
+
+
+def is_form(body: bytes, content_type: str) -> bool:
+    """A picture is a picture, whatever its Content-Type claims."""
+    return content_type.lower().startswith("multipart/") and not formats.is_listed(body)
+
+
+def form_pictures(body: bytes, content_type: str, most: int) -> list[Upload]:
+    """Under any field name. Text fields beside them are left out."""
+    parts = _parts(body, content_type, most)
+    pictures = [part for part in parts if part.is_file or formats.is_listed(part.data)] or parts[:1]
+    if not pictures:
+        raise RequestError(400, "The form holds no picture. Add one as a file, under any field name.")
+    return pictures
+
+
+def _parts(body: bytes, content_type: str, most: int) -> list[Upload]:
+    parts: list[Upload] = []
+    headers, pieces, ended = bytearray(), list[bytes](), list[bool]()
+
+    def end_part() -> None:
+        if len(parts) >= most + _SPARE_FIELDS:
+            raise RequestError(413, f"A request can hold {most} pictures at most. Send them in several.")
+        parts.append(_upload(bytes(headers), b"".join(pieces)))
+        headers.clear()
+        pieces.clear()
+
+    try:
+        if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+            raise FormParserError("its Content-Type names no boundary")
+        MultipartParser(
+            boundary,
+            {
+                "on_header_field": lambda data, start, end: headers.extend(data[start:end].lower() + b":"),
+                "on_header_value": lambda data, start, end: headers.extend(data[start:end]),
+                "on_header_end": lambda: headers.extend(b"\n"),
+                "on_part_data": lambda data, start, end: pieces.append(data[start:end]),
+                "on_part_end": end_part,
+                "on_end": lambda: ended.append(True),
+            },
+        ).write(body)
+        if not ended:
+            raise FormParserError("it ends before its closing boundary")
+    except ValueError as error:
+        raise RequestError(400, f"The multipart form cannot be read: {error}.") from None
+    return parts
+
+
+def _upload(headers: bytes, data: bytes) -> Upload:
+    values = dict(line.partition(b":")[::2] for line in headers.split(b"\n"))
+    options = parse_options_header(values.get(b"content-disposition"))[1]
+    name = options.get(b"filename") or options.get(b"name", b"")
+    return Upload(data, name.decode(errors="replace"), b"filename" in options)
