@@ -16,6 +16,8 @@ from filelock import FileLock, Timeout
 from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
 
+TAG = "CACHEDIR.TAG"
+TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# Made by torchcrate.\n"
 _SEAL = ".seal.json"
 _CLOCK_TICK_NS = 50_000_000
 
@@ -27,7 +29,11 @@ def root() -> Path:
 
 def folder(kind: str) -> Path:
     path = root() / kind
-    path.mkdir(parents=True, exist_ok=True)
+    if not (path / TAG).exists():
+        path.mkdir(parents=True, exist_ok=True)
+        # A folder that was here before holds someone else's files, and `clean` must leave it.
+        if not any(path.iterdir()):
+            (path / TAG).write_text(TAG_TEXT)
     return path
 
 
@@ -135,13 +141,17 @@ def entry(
     return path
 
 
-def require_space(path: Path, needed: int, purpose: str) -> None:
+def require_space(
+    path: Path,
+    needed: int,
+    purpose: str,
+    otherwise: str = "or set TORCHCRATE_CACHE to a folder on a larger disk",
+) -> None:
     """Fail before a large write rather than in the middle of it."""
     free = shutil.disk_usage(path).free
     if free < needed:
         raise StepError(
             f"Not enough disk for {purpose}: it needs {progress.human_size(needed)} in {path}, "
             f"and {progress.human_size(free)} is free.",
-            "Free some space (`torchcrate clean` shows what torchcrate holds), "
-            "or set TORCHCRATE_CACHE to a folder on a larger disk.",
+            f"Free some space (`torchcrate clean --dry-run` shows what torchcrate holds), {otherwise}.",
         )

@@ -2,10 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from threading import Lock
+from threading import Event, Lock, local
+from typing import TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("torchcrate")
 note = log.info
@@ -35,16 +39,39 @@ running: list[Step] = []
 
 
 @contextmanager
-def step(title: str, total: int | None = None) -> Iterator[Step]:
+def step(title: str, total: int | None = None, quiet: bool = False) -> Iterator[Step]:
     """Mark slow work. Any thread may have a step open."""
     current = Step(title, total)
-    log.info("%s...", title, extra={"step": current})
+    level = logging.DEBUG if quiet else logging.INFO
+    log.log(level, "%s...", title, extra={"step": current})
     running.append(current)
     try:
         yield current
     finally:
         running.remove(current)
-    log.info("%s: %.1f s", title, current.seconds, extra={"step": current, "finished": True})
+    log.log(level, "%s: %.1f s", title, current.seconds, extra={"step": current, "finished": True})
+
+
+_job = local()
+
+
+def stop_if_cancelled() -> None:
+    """Long loops call this, so that Ctrl-C or another job's failure ends them."""
+    if getattr(_job, "cancelled", None) and _job.cancelled.is_set():
+        raise CancelledError
+
+
+def in_parallel(jobs: Iterable[Callable[[], T]], threads: int = 4) -> list[T]:
+    cancelled = Event()
+    pool = ThreadPoolExecutor(threads, initializer=lambda: setattr(_job, "cancelled", cancelled))
+    try:
+        futures = [pool.submit(job) for job in jobs]
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            future.result()
+        return [future.result() for future in futures]
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
 
 
 def human_size(size: float) -> str:

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,9 @@ def command(*groups: str) -> Callable[[Callable[..., None]], click.Command]:
                 if groups:
                     flags = {key: arguments.pop(key) for key in keys}
                     file = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
-                    arguments["variants"] = resolve(groups, flags, os.environ, file)
+                    variants = resolve(groups, flags, os.environ, file)
+                    named = (f"CONFIG={config}",) if config else ()
+                    arguments["variants"] = [replace(v, typed=(*named, *v.typed)) for v in variants]
                 function(**arguments)
 
         made = click.command(function.__name__.removesuffix("_command"))(callback)

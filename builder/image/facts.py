@@ -11,6 +11,7 @@ from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.folder import ModelFolder, Precision, Target, Task, Weights
 
 MODEL_LABEL = "dev.torchcrate.model"
+VERSION_LABEL = "dev.torchcrate.version"
 # Plain text, and only on images that hold CUDA.
 CUDA_LABEL = "dev.torchcrate.cuda"
 DRIVER_LABEL = "dev.torchcrate.minimum-driver"

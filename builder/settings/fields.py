@@ -57,7 +57,7 @@ def choice(*options: str, **aliases: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-def _switch(value: object) -> bool:
+def is_on(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError("Give 1 or 0 (or true or false).")
@@ -125,7 +125,7 @@ def size_text(size: tuple[int, int]) -> str:
     return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 
 
-Switch = Annotated[bool, BeforeValidator(_switch)]
+Switch = Annotated[bool, BeforeValidator(is_on)]
 Size = Annotated[tuple[int, int], BeforeValidator(_size)]
 Channels = Annotated[tuple[float, float, float], BeforeValidator(_channels)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]

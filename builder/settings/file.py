@@ -25,7 +25,9 @@ def read_settings_file(path: Path) -> dict[str, Any]:
                 raise InputError(
                     f"{path} sets {name} again on line {key.start_mark.line + 1}.", "Remove one of the two."
                 )
-            values[name] = _value(loader, node)
+            # A factory's arguments are the one place where numbers must be numbers.
+            typed = name.lower().replace("-", "_").endswith("_args") and isinstance(node, yaml.MappingNode)
+            values[name] = loader.construct_object(node, deep=True) if typed else _as_text(node)
         return values
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         said = " ".join(str(error).replace('in "<unicode string>",', "at").split())
@@ -37,9 +39,9 @@ def read_settings_file(path: Path) -> dict[str, Any]:
             loader.dispose()
 
 
-def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
+def _as_text(node: yaml.Node) -> Any:
     if isinstance(node, yaml.SequenceNode):
-        return [_value(loader, item) for item in node.value]
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
-    return loader.construct_object(node, deep=True)
+        return [_as_text(item) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _as_text(value) for key, value in node.value}
+    return None if node.tag.endswith(":null") else node.value

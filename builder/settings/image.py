@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from torchcrate.builder import reference
 from torchcrate.builder.settings.fields import (
+    PREFIXED,
     AnyPath,
     ExistingFile,
     Group,
@@ -29,6 +30,11 @@ Platform = Annotated[
 
 class OutputSettings(Group):
     out_dir: AnyPath = Field(Path("out"), description="Where model folders and reports go.")
+    lock_file: AnyPath = Field(
+        Path("torchcrate.lock"),
+        description="The pins that `torchcrate lock` wrote.",
+        json_schema_extra=PREFIXED,
+    )
 
 
 class ImageSettings(Group):
@@ -50,5 +56,9 @@ class ImageSettings(Group):
     torch_index: Line | None = Field(
         None, description="A mirror of PyTorch's index, which holds the CPU and other CUDA variants."
     )
-    lock_file: AnyPath = Field(Path("torchcrate.lock"), description="The pins that `torchcrate lock` wrote.")
     require_gpu: Switch = Field(False, description="Fail unless the smoke test ran on a GPU.")
+    refresh: Switch = Field(
+        False,
+        description="Choose the base and the wheels anew, rather than as before.",
+        json_schema_extra=PREFIXED,
+    )

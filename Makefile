@@ -1,0 +1,89 @@
+# Settings are make arguments or variables: make image MODEL=resnet50 BATCH_SIZE=8.
+# JSON=1 and VERBOSE=1 set those flags; ARGS holds further words for the command.
+
+# Arguments reach torchcrate through the environment, exactly as typed: neither make nor a shell expands them.
+arguments := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
+$(foreach name,$(arguments),$(eval override $(name) := $$(value $(name)))$(eval export $(name)))
+export TORCHCRATE_MAKE_ARGUMENTS := $(arguments)
+MAKEOVERRIDES :=
+MAKEFLAGS += --no-print-directory --no-builtin-rules
+
+given = $(if $(filter $(1),$(arguments)),$(2) "$$$(1)")
+flags = $(if $(filter-out 0,$(value JSON)),--json) $(if $(filter-out 0,$(value VERBOSE)),--verbose)
+torchcrate = @set -f; exec .venv/bin/torchcrate $@ $(flags) $(call given,CONFIG,--config) $$ARGS
+pytest = @set -f; PATH="$$PWD/.venv/tools/bin:$$PATH" exec .venv/bin/python -m pytest $$ARGS
+venv := .venv/.installed
+
+.PHONY: help setup engine export render image smoke lock predict serve run push inspect save manifests deploy \
+	undeploy compare bench tune doctor clean lint test test-quick test-cluster test-gpu benchmark requirements
+
+help:
+	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-20s %s\n", $$1, $$2 }' Makefile
+
+setup: engine ## Make .venv, and find, start or install a container engine
+
+$(venv): requirements.lock pyproject.toml
+	@scripts/setup/venv.sh >&2
+
+engine: $(venv)
+	@scripts/setup/engine.sh >&2
+
+image run push: engine ## MODEL=...: build and verify the image; serve it here; push it to REGISTRY
+	$(torchcrate)
+
+lock save: engine ## MODEL=...: pin base, wheels and weights; write the image to an archive
+	$(torchcrate)
+
+export bench tune: $(venv) ## MODEL=...: save the model file; time the formats; find the best batch size
+	$(torchcrate)
+
+render: $(venv) ## MODEL=... [CONTEXT=folder]: print the Dockerfile, and write its build context
+	$(torchcrate) $(call given,CONTEXT,--context)
+
+manifests deploy: $(if $(call given,IMAGE),$(venv),engine) ## MODEL=... REGISTRY=...: print or apply the YAML
+	$(torchcrate)
+
+undeploy doctor clean: $(venv) ## Remove a deployment; check this machine; free torchcrate's caches
+	$(torchcrate)
+
+smoke: engine ## IMAGE=...: run an image's self-check
+	$(torchcrate) $(call given,IMAGE)
+
+inspect: $(venv) ## IMAGE=...: show what an image holds
+	$(torchcrate) $(call given,IMAGE)
+
+predict: $(venv) ## FOLDER=... PICTURE=...: predict with no container
+	$(torchcrate) $(call given,FOLDER) $(call given,PICTURE)
+
+serve: $(venv) ## FOLDER=... [PORT=...]: serve with no container
+	$(torchcrate) $(call given,FOLDER)
+
+compare: $(venv) ## A=... B=...: list the weights that differ
+	$(torchcrate) $(call given,A) $(call given,B)
+
+lint: $(venv) ## ruff, mypy and the import rules
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy -p torchcrate
+	.venv/bin/mypy scripts
+	.venv/bin/lint-imports
+
+test: engine ## All tests that need no cluster or GPU; builds a real image
+	@scripts/setup/test_tools.sh >&2
+	$(pytest)
+
+test-quick: $(venv) ## The tests that need no engine and no download
+	$(pytest) -m "not (slow or engine or cluster or gpu)"
+
+test-cluster: engine ## Deploy to a throwaway Kubernetes cluster
+	@set -f; exec scripts/cluster/run.sh $$ARGS
+
+test-gpu: $(venv) ## The checks that need an NVIDIA GPU
+	$(pytest) -m gpu
+
+benchmark: engine ## Measure against a hand-written pipeline and other servers
+	@set -f; exec .venv/bin/python -m scripts.benchmark $$ARGS
+
+requirements: $(venv) ## Update requirements.lock after a change to pyproject.toml
+	.venv/bin/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--generate-hashes --no-header --no-annotate --output-file requirements.lock

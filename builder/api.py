@@ -1,0 +1,59 @@
+"""The pipeline for Python programs. Settings are keyword arguments, named as in `torchcrate.yaml`.
+
+Neither the environment nor that file is read. Progress goes to the logger `torchcrate`.
+"""
+
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torchcrate.builder import output, pipeline
+from torchcrate.builder.image.result import Image
+from torchcrate.builder.model.export import export_module
+from torchcrate.builder.model.result import Export
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.resolve import from_keywords
+from torchcrate.builder.ship import push as pushing
+from torchcrate.serving.folder import ModelInfo
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Model: TypeAlias = "str | PathLike[str] | nn.Module"
+
+
+@dataclass(frozen=True)
+class Exported:
+    """`artifact` is the model file, in its model folder under `out_dir`."""
+
+    artifact: Path
+    info: ModelInfo
+    report: dict[str, Any]
+
+
+def _prepare(model: Model, keywords: dict[str, Any]) -> tuple[Settings, Export | None]:
+    if isinstance(model, str | PathLike):
+        return from_keywords({**keywords, "model": fspath(model)}), None
+    settings = from_keywords(keywords)
+    output.check(settings.output.out_dir)
+    return settings, pipeline.gated(export_module(model, settings.model), settings)
+
+
+def export(model: Model, **settings: Any) -> Exported:
+    """Save and verify a model: anything that MODEL takes, or a module, which is left as it was."""
+    resolved, exported = _prepare(model, settings)
+    exported = pipeline.export(resolved, exported)
+    return Exported(
+        output.artifact_path(resolved.output.out_dir, exported), exported.folder.info, exported.report
+    )
+
+
+def build_image(model: Model, **settings: Any) -> Image:
+    """Export, build, run the smoke test and tag. `str(image.reference)` is the image's name."""
+    return pipeline.image(*_prepare(model, settings))
+
+
+def push(model: Model, *, registry: str, **settings: Any) -> str:
+    """Build and push, and give `repository@sha256:...`."""
+    return str(pushing.push(*_prepare(model, {**settings, "registry": registry})).reference)

@@ -1,0 +1,92 @@
+"""export, render, image, smoke and lock."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from torchcrate.builder.cli import console
+from torchcrate.builder.cli.matrix import for_each
+from torchcrate.builder.cli.options import EXPORT, IMAGE, command, single
+from torchcrate.builder.errors import StepError
+from torchcrate.builder.settings import Settings
+
+
+@command(*EXPORT)
+def export_command(variants: list[Settings], as_json: bool) -> None:
+    """Save and verify the model file, and print its path."""
+    from torchcrate.builder import pipeline, report
+
+    def export(settings: Settings) -> str:
+        exported = pipeline.export(settings)
+        details = report.details(settings, exported)
+        console.say(f"\n{console.table(report.export_summary(settings, exported))}\n")
+        console.result(details["artifact"], details, as_json)
+        return str(details["artifact"])
+
+    for_each(variants, export, as_json)
+
+
+@command(*IMAGE)
+@click.option(
+    "--context",
+    type=click.Path(path_type=Path),
+    envvar="TORCHCRATE_BUILD_CONTEXT",
+    help="Also write a complete build context to this folder.",
+)
+def render_command(variants: list[Settings], context: Path | None, as_json: bool) -> None:
+    """Print the Dockerfile. Needs no engine."""
+    from torchcrate.builder import pipeline, report
+
+    settings = single(variants)
+    exported, text = pipeline.render(settings, context)
+    details = {**report.details(settings, exported), "dockerfile": text, "context": context}
+    console.result(text.rstrip("\n"), details, as_json)
+
+
+@command(*IMAGE)
+def image_command(variants: list[Settings], as_json: bool) -> None:
+    """Build the image, test it in a container, and print its name."""
+    from torchcrate.builder import pipeline, report
+
+    def build(settings: Settings) -> str:
+        image = pipeline.image(settings)
+        console.say(f"\n{console.table(report.image_summary(settings, image))}\n")
+        console.result(str(image.reference), report.details(settings, image.export, image), as_json)
+        return str(image.reference)
+
+    for_each(variants, build, as_json)
+
+
+@command()
+@click.argument("image")
+@click.option(
+    "--require-gpu",
+    is_flag=True,
+    envvar=["TORCHCRATE_REQUIRE_GPU", "REQUIRE_GPU"],
+    help="Fail without a GPU.",
+)
+def smoke_command(image: str, require_gpu: bool, as_json: bool) -> None:
+    """Run the self-check of an existing IMAGE in a container."""
+    from torchcrate.builder import pipeline, report
+
+    facts, verdict = pipeline.smoke_test(image.strip(), require_gpu)
+    console.say(f"\n{console.table(report.smoke_rows(verdict))}\n")
+    details = {
+        "artifact": f"/model/{facts.file}",
+        "method": facts.method,
+        "image": image,
+        "smoke": asdict(verdict),
+    }
+    console.result(f"passed on {verdict.device}" if verdict.passed else "failed", details, as_json)
+    if not verdict.passed:
+        raise StepError(f"The smoke test failed: {verdict.reason}", "Do not ship this image; build it again.")
+
+
+@command(*IMAGE)
+def lock_command(variants: list[Settings], as_json: bool) -> None:
+    """Pin the base, the wheels and the weights' revision in a file to commit."""
+    from torchcrate.builder.locking import lock
+
+    path = variants[0].output.lock_file
+    console.result(str(path), {"lock_file": path, **asdict(lock(variants))}, as_json)

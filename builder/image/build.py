@@ -1,0 +1,138 @@
+"""From a model folder to an untagged image, doing only what is not cached."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torchcrate.builder import cache, progress
+from torchcrate.builder.image import archive, base, contents, direct, dockerfile, probe, records, wheels
+from torchcrate.builder.image.cuda import torch_build
+from torchcrate.builder.image.dockerfile import Dockerfile, instructions
+from torchcrate.builder.image.engine import Engine
+from torchcrate.builder.image.indexes import Indexes, Target
+from torchcrate.builder.image.layers import counted
+from torchcrate.builder.image.lock import Lock
+from torchcrate.builder.image.plan import Plan, make_plan
+from torchcrate.builder.image.result import Base, Content, Layer, Wheel
+from torchcrate.builder.settings.image import ImageSettings
+from torchcrate.serving.folder import ModelFolder
+
+
+@dataclass(frozen=True)
+class Rendered:
+    choice: base.Choice
+    plan: Plan
+    dockerfile: Dockerfile
+
+
+@dataclass(frozen=True)
+class Built:
+    id: str
+    base: Base
+    wheels: tuple[Wheel, ...]
+    content: Content | None
+
+
+def render(
+    folder: ModelFolder, settings: ImageSettings, choice: base.Choice, engine: Engine | None
+) -> Rendered:
+    if engine and (held := engine.find(choice.reference)):
+        install_python = not probe.has_python(engine, held["Id"])
+    else:
+        install_python = settings.base_image is not None
+    plan = make_plan(folder, choice, install_python, torch_build(folder.info.device, settings))
+    return Rendered(choice, plan, dockerfile.render(plan, settings.template))
+
+
+def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> Base:
+    """Build the template's `base` stage. One that only names its image needs no build."""
+    head, _ = rendered.dockerfile.split()
+    lines = instructions(head.text)
+    stage_id = str(engine.get(rendered.plan.base)["Id"])
+    plain = [f"FROM {rendered.plan.base} AS base"]
+    if _has_base_stage(head) and (lines != plain or engine.get(stage_id)["Config"].get("OnBuild")):
+
+        def build_stage() -> str:
+            with progress.step("Building the base stage"):
+                return engine.build(head.context(), settings.platform, target="base")
+
+        stage_id = _cached_image(engine, [stage_id, head.key], build_stage)
+    return probe.describe(engine, rendered.choice, stage_id)
+
+
+def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> wheels.Needs:
+    packages = contents.packages_for(folder.info)
+    variant = torch_build(folder.info.device, settings).variant if "torch" in packages else None
+    indexes = Indexes(settings.package_index, settings.torch_index, variant)
+    return wheels.Needs(packages, Target(settings.platform, python), indexes)
+
+
+def runtime_layers(
+    folder: ModelFolder, settings: ImageSettings, lock: Lock | None, stage: tuple[Engine, Base] | None
+) -> tuple[tuple[Wheel, ...], tuple[Layer, ...]]:
+    needs = needs_of(folder, settings, stage[1].python if stage else base.python_version(settings))
+    chosen = lock.runtime(needs) if lock else wheels.resolve(needs, settings.refresh)
+    return chosen, contents.write_layers(folder, chosen, needs, stage)
+
+
+def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> Built:
+    choice = base.choose(engine, settings, lock.base(settings) if lock else None, settings.refresh)
+    rendered = render(folder, settings, choice, engine)
+    stage = base_stage(engine, rendered, settings)
+    chosen, layers = runtime_layers(folder, settings, lock, (engine, stage))
+    if below := _base_for_direct_path(engine, rendered, stage, settings):
+        content = direct.assemble(rendered.plan, below, layers)
+        image_id = _cached_image(engine, content.config, lambda: direct.load(engine, content, stage.id))
+        return Built(image_id, stage, chosen, content)
+
+    def build_all() -> str:
+        size = sum(layer.size for layer in layers)
+        engine.require_space(2 * size)
+        with progress.step("Building the Dockerfile in the engine", size) as step:
+            return engine.build(counted(rendered.dockerfile.context(layers), step), settings.platform)
+
+    inputs = [stage.id, rendered.dockerfile.key, [layer.diff_id for layer in layers]]
+    return Built(_cached_image(engine, inputs, build_all), stage, chosen, None)
+
+
+def _base_for_direct_path(
+    engine: Engine, rendered: Rendered, stage: Base, settings: ImageSettings
+) -> Content | None:
+    """None where the engine has to build the whole Dockerfile."""
+    if settings.builder == "docker":
+        return None
+    head, final_stage = rendered.dockerfile.split()
+    if not direct.applies(rendered.plan, final_stage) or not _has_base_stage(head):
+        reason = "the template's final stage was edited"
+    else:
+        try:
+            below = archive.saved(engine, stage.id)
+            if not (json.loads(below.config).get("config") or {}).get("OnBuild"):
+                return below
+            reason = "the base stage has ONBUILD instructions"
+        except archive.UnreadableArchive as error:
+            reason = error.problem
+    progress.note("The engine builds the whole Dockerfile, because %s.", reason)
+    return None
+
+
+def _has_base_stage(head: Dockerfile) -> bool:
+    return any(line.lower().split()[-2:] == ["as", "base"] for line in instructions(head.text))
+
+
+def _cached_image(engine: Engine, inputs: object, make: Callable[[], str]) -> str:
+    key = cache.key_of(inputs, engine.product, engine.has_classic_store)
+
+    def existing() -> str | None:
+        known = cache.recall("builds", key)
+        return str(known) if known and engine.find(known) else None
+
+    if image_id := existing():
+        return image_id
+    # One at a time: the second then finds the runtime's layers in the engine.
+    with cache.locked("engine"):
+        if not (image_id := existing()):
+            image_id = make()
+            records.add(image_id)
+            cache.remember("builds", key, image_id)
+    return image_id

@@ -1,0 +1,88 @@
+"""Which files go into which layer."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torchcrate
+from torchcrate.builder import cache, progress
+from torchcrate.builder.image import bytecode, layers, tar, unpack, wheels
+from torchcrate.builder.image.engine import Engine
+from torchcrate.builder.image.result import Base, Layer, Wheel
+from torchcrate.serving.folder import ModelFolder, ModelInfo
+
+LIBRARY = "opt/torchcrate"
+_PACKAGE = Path(torchcrate.__file__).parent
+# A wheel goes into the first layer that it matches. CUDA is split so that no layer holds up a push or pull.
+_CUDA_LAYERS = {
+    "cuda-blas": "nvidia-cublas.*",
+    "cuda-dnn": "nvidia-cudnn.*",
+    "cuda-math": "nvidia-(cufft|curand|cusolver|cusparse)(-cu[0-9]+)?",
+    "cuda-core": "(nvidia|cuda)-.*",
+}
+_WHEEL_LAYERS = {**_CUDA_LAYERS, "torch": "torch", "wheels": ".*"}
+_SERVE = b"#!/usr/bin/env python3\nfrom torchcrate.serving.main import main\n\nmain()\n"
+
+
+def packages_for(info: ModelInfo) -> tuple[str, ...]:
+    listed = (_PACKAGE / "serving" / "requirements.txt").read_text().splitlines()
+    names = {line.partition("#")[0].strip().lower().replace("_", "-") for line in [*listed, *info.requires]}
+    return tuple(sorted(names - {""}))
+
+
+def layer_names(info: ModelInfo) -> tuple[str, ...]:
+    """From rarely to often changed."""
+    torch = "torch" in info.requires
+    cuda = list(_CUDA_LAYERS) if torch and info.device == "gpu" else []
+    return (*cuda, *(["torch"] if torch else []), "wheels", "bytecode", "server", "model", "companions")
+
+
+def write_layers(
+    folder: ModelFolder, chosen: Sequence[Wheel], needs: wheels.Needs, base: tuple[Engine, Base] | None
+) -> tuple[Layer, ...]:
+    """Every layer above the base, from the cache where it can. Without a base, there is no bytecode."""
+    names = layer_names(folder.info)
+    rules = cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
+
+    def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.File]:
+        wheels.fetch(group, needs)
+        return [file.under(LIBRARY) for wheel in group for file in unpack.wheel_files(wheels.path_of(wheel))]
+
+    def compiled(scratch: Path) -> list[tar.File]:
+        if base is None:
+            return []
+        return bytecode.compile_in(base[0], base[1].id, LIBRARY, library_files(chosen, scratch), scratch)
+
+    def home(wheel: Wheel) -> str:
+        return next(
+            n for n, pattern in _WHEEL_LAYERS.items() if n in names and re.fullmatch(pattern, wheel.name)
+        )
+
+    compiler = [cache.file_sha256(path) for path in (bytecode.SCRIPT, Path(bytecode.__file__))]
+    # The slowest comes first.
+    jobs: dict[str, Callable[[], Layer]] = {
+        "bytecode": partial(
+            layers.cached_layer, "bytecode", [rules, chosen, compiler, base and base[1].id], compiled
+        )
+    }
+    for name in filter(_WHEEL_LAYERS.__contains__, names):
+        group = [wheel for wheel in chosen if home(wheel) == name]
+        jobs[name] = partial(layers.cached_layer, name, [rules, group], partial(library_files, group))
+    jobs["server"] = _server_layer
+    for name, files in (("model", [folder.model_file]), ("companions", folder.companions)):
+        jobs[name] = partial(layers.layer_of_files, name, {f"model/{file.name}": file for file in files})
+    written = dict(zip(jobs, progress.in_parallel(jobs.values()), strict=True))
+    return tuple(written[name] for name in names)
+
+
+def _server_layer() -> Layer:
+    files = [file for part in ("serving", "preprocessing") for file in (_PACKAGE / part).rglob("*")]
+    sources = {
+        f"{LIBRARY}/torchcrate/{file.relative_to(_PACKAGE).as_posix()}": file
+        for file in [_PACKAGE / "__init__.py", *files]
+        if file.suffix in (".py", ".html", ".json") and not file.name.startswith(".")
+    }
+    return layers.layer_of_files(
+        "server", sources, tar.from_bytes("usr/local/bin/serve", _SERVE, executable=True)
+    )

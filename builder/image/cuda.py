@@ -1,0 +1,55 @@
+"""Which build of torch goes into an image, from the table in `cuda.json`."""
+
+import json
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.settings.image import ImageSettings
+from torchcrate.serving.folder import Target
+
+_TABLE = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+# Before these, the default index's Arm wheels had no CUDA.
+_ARM_CPU_ONLY = ("2.9", "2.10")
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    """`variant` names a part of PyTorch's own index (`cpu`, `cu126`); None is the default index's build."""
+
+    variant: str | None
+    cuda: str | None = None
+    minimum_driver: int | None = None
+    gpus: str | None = None
+
+
+def torch_build(device: Target, settings: ImageSettings) -> TorchBuild:
+    """For the installed torch, which exports the model. Refuses a pair that PyTorch does not publish."""
+    wanted = settings.cuda and settings.cuda.removeprefix("cu").replace(".", "")
+    if device == "cpu":
+        if wanted:
+            raise InputError(f"CUDA={settings.cuda} has no use with DEVICE=cpu.", "Leave out one of the two.")
+        return TorchBuild("cpu")
+    series = ".".join(metadata.version("torch").split(".")[:2])
+    if series not in _TABLE["torch"]:
+        if wanted:
+            raise InputError(
+                f"CUDA={settings.cuda}: this torchcrate knows no CUDA variants of torch {series}.",
+                f"Leave CUDA out, upgrade torchcrate, or use torch {', '.join(_TABLE['torch'])}.",
+            )
+        return TorchBuild(None)
+    known = _TABLE["torch"][series]
+    cuda = f"{wanted[:2]}.{wanted[2:]}" if wanted else known["default"]
+    if cuda not in known["variants"]:
+        others = [name for name, row in _TABLE["torch"].items() if cuda in row["variants"]]
+        raise InputError(
+            f"CUDA={settings.cuda}: torch {series} has no build for CUDA {cuda}.",
+            f"Choose one of {', '.join(known['variants'])}"
+            + (f", or install torch {', '.join(others)}." if others else "."),
+        )
+    arm = settings.platform == "linux/arm64"
+    in_default_index = cuda == known["default"] and not (arm and series in _ARM_CPU_ONLY)
+    facts = _TABLE["cuda"][cuda]
+    variant = None if in_default_index else f"cu{cuda.replace('.', '')}"
+    return TorchBuild(variant, cuda, facts["driver"], None if arm else facts["gpus"])

@@ -1,0 +1,156 @@
+"""Asking package indexes, with uv, which wheels another platform and Python would install."""
+
+import ast
+import os
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging import tags
+from packaging.utils import parse_wheel_filename
+
+from torchcrate.builder import process
+from torchcrate.builder.errors import StepError
+
+# The oldest glibc that PyTorch's wheels run on, and so the newest that any wheel here may need.
+GLIBC_MINOR = 28
+_MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str
+    python: str
+
+    @property
+    def platform_tags(self) -> list[str]:
+        series = [*(f"_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
+        return [f"manylinux{name}_{_MACHINES[self.platform]}" for name in series]
+
+    def preference(self, wheel_file: str) -> int | None:
+        """Lower is better; None if the wheel does not fit."""
+        ranks = _ranks(self)
+        return min((ranks[tag] for tag in parse_wheel_filename(wheel_file)[3] if tag in ranks), default=None)
+
+
+@cache
+def _ranks(target: Target) -> dict[tags.Tag, int]:
+    version = tuple(map(int, target.python.split(".")))
+    abi = f"cp{target.python.replace('.', '')}"
+    ordered = [
+        *tags.cpython_tags(version, [abi], target.platform_tags),
+        *tags.compatible_tags(version, abi, target.platform_tags),
+    ]
+    return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A wheel that an index or folder has."""
+
+    name: str
+    version: str
+    file: str
+    url: str
+    sha256: str | None
+
+
+@dataclass(frozen=True)
+class Indexes:
+    """`variant` adds that part of PyTorch's index, or of its mirror `torch_index`."""
+
+    package_index: str | None = None
+    torch_index: str | None = None
+    variant: str | None = None
+    only_folders: tuple[Path, ...] = ()
+
+    def for_uv(self) -> tuple[list[str], dict[str, str]]:
+        """Arguments and variables. Addresses go into variables, since they may hold passwords."""
+        if self.only_folders:
+            return ["--offline", "--no-index", *(f"--find-links={path}" for path in self.only_folders)], {}
+        pip = {} if self.package_index else _pip_settings()
+        extra = pip.get("extra-index-url", "").split()
+        arguments = ["--index-strategy=unsafe-best-match"]
+        if self.variant and self.torch_index:
+            extra.insert(0, f"{self.torch_index.rstrip('/')}/{self.variant}")
+        elif self.variant:
+            arguments.append(f"--torch-backend={self.variant}")
+        from_pip = {
+            "UV_DEFAULT_INDEX": pip.get("index-url"),
+            "UV_FIND_LINKS": ",".join(pip.get("find-links", "").split()),
+            "SSL_CERT_FILE": pip.get("cert"),
+        }
+        variables = {name: value for name, value in from_pip.items() if value and name not in os.environ}
+        if extra:
+            variables["UV_EXTRA_INDEX_URL"] = " ".join(
+                [*extra, *os.environ.get("UV_EXTRA_INDEX_URL", "").split()]
+            )
+        if self.package_index:
+            variables["UV_DEFAULT_INDEX"] = self.package_index
+        return arguments, variables
+
+
+@cache
+def _pip_settings() -> dict[str, str]:
+    """uv does not read pip's configuration, and that is where most machines name their mirror."""
+    listed = process.run(
+        [sys.executable, "-m", "pip", "config", "list"], problem="Cannot read pip's settings"
+    )
+    found = dict(line.split("=", 1) for line in listed.stdout.splitlines() if "=" in line)
+    return {
+        key.removeprefix(section): ast.literal_eval(value)
+        for section in ("global.", "download.", ":env:.")
+        for key, value in found.items()
+        if key.startswith(section)
+    }
+
+
+def offers(
+    requirements: Sequence[str],
+    target: Target,
+    indexes: Indexes,
+    *,
+    pins: Iterable[str] = (),
+    without: Iterable[str] = (),
+    dependencies: bool = True,
+) -> list[Offer]:
+    """Every fitting wheel of the resolved versions, best first. `without` drops packages and their needs."""
+    from uv import find_uv_bin
+
+    arguments, variables = indexes.for_uv()
+    with tempfile.TemporaryDirectory(prefix="torchcrate-") as scratch:
+        Path(scratch, "pins.txt").write_text("\n".join(pins))
+        Path(scratch, "without.txt").write_text(
+            "\n".join(f"{name}; sys_platform == 'none'" for name in without)
+        )
+        command = [
+            *(find_uv_bin(), "pip", "compile", "-", "--quiet", "--format=pylock.toml", "--only-binary=:all:"),
+            *(f"--directory={scratch}", "--constraints=pins.txt", "--overrides=without.txt"),
+            *(f"--python={sys.executable}", f"--python-version={target.python}"),
+            f"--python-platform={_MACHINES[target.platform]}-manylinux_2_{GLIBC_MINOR}",
+            *([] if dependencies else ["--no-deps"]),
+            *arguments,
+        ]
+        resolved = process.run(
+            command, stdin="\n".join(requirements), env=variables, problem="Cannot resolve the image's wheels"
+        )
+        found = []
+        for package in tomllib.loads(resolved.stdout).get("packages", []):
+            fitting = []
+            for wheel in package.get("wheels", []):
+                url = wheel.get("url") or Path(scratch, wheel["path"]).resolve().as_uri()
+                file = unquote(urlsplit(url).path).rpartition("/")[2]
+                if (rank := target.preference(file)) is not None:
+                    sha256 = wheel.get("hashes", {}).get("sha256")
+                    fitting.append((rank, Offer(package["name"], package["version"], file, url, sha256)))
+            if not fitting:
+                raise StepError(
+                    f"{package['name']} has no wheel for Python {target.python} on {target.platform}."
+                )
+            found += [offer for _, offer in sorted(fitting, key=lambda pair: (pair[0], pair[1].file))]
+    return found

@@ -1,0 +1,61 @@
+"""The image as plain data, before anything is built."""
+
+import re
+from dataclasses import dataclass
+
+from torchcrate import __version__
+from torchcrate.builder.image import contents, facts
+from torchcrate.builder.image.base import Choice
+from torchcrate.builder.image.cuda import TorchBuild
+from torchcrate.builder.settings.fields import size_text
+from torchcrate.serving.folder import ModelFolder
+
+_OCI = "org.opencontainers.image."
+
+
+@dataclass(frozen=True)
+class Plan:
+    """These fields are the template's variables."""
+
+    base: str
+    install_python: bool
+    layers: tuple[str, ...]
+    environment: dict[str, str]
+    labels: dict[str, str]
+    model: facts.ModelFacts
+    user: str = f"{facts.USER_ID}:{facts.USER_ID}"
+    port: int = facts.PORT
+
+
+def make_plan(folder: ModelFolder, base: Choice, install_python: bool, build: TorchBuild) -> Plan:
+    info = folder.info
+    model = facts.ModelFacts.of(folder)
+    environment = {
+        "PYTHONPATH": f"/{contents.LIBRARY}",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        # Any UID may run the image, and libraries ask for its name and home.
+        "USER": "torchcrate",
+        "HOME": "/tmp",
+    }
+    if info.device == "gpu":
+        # GKE mounts the driver here. NVIDIA_VISIBLE_DEVICES stays unset: "all" would show a pod every GPU.
+        environment["LD_LIBRARY_PATH"] = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
+        environment["NVIDIA_DRIVER_CAPABILITIES"] = "compute,utility"
+    labels = {
+        f"{_OCI}title": info.name,
+        f"{_OCI}description": f"{info.name} ({info.task}) at {size_text(info.recipe.size)} pixels, "
+        f"batch {info.batch_size}, {info.precision}, for {info.device}",
+        f"{_OCI}version": info.weights.sha256[:12],
+        f"{_OCI}base.name": base.name,
+        f"{_OCI}base.digest": base.digest,
+        facts.BASE_LABEL: base.origin,
+        facts.VERSION_LABEL: __version__,
+        facts.CUDA_LABEL: build.cuda,
+        facts.DRIVER_LABEL: build.minimum_driver,
+        facts.GPUS_LABEL: build.gpus,
+        facts.MODEL_LABEL: model.to_label(),
+    }
+    # No Dockerfile can spell a line break inside a value.
+    printable = {name: re.sub(r"[\x00-\x1f\x7f]", " ", str(value)) for name, value in labels.items() if value}
+    return Plan(base.reference, install_python, contents.layer_names(info), environment, printable, model)

@@ -1,0 +1,15 @@
+"""For engine.sh: exits 0 if an engine `answers`, or if it has or can pull the default `base`."""
+
+import sys
+
+from torchcrate.builder.errors import TorchcrateError
+from torchcrate.builder.image import base
+from torchcrate.builder.image.engine import connect
+from torchcrate.builder.settings.image import ImageSettings
+
+try:
+    engine, settings = connect(), ImageSettings()
+    if sys.argv[1] == "base" and base.present(engine, settings).origin == "unresolved":
+        base.pull(engine, settings, base.wanted(settings))
+except TorchcrateError as error:
+    sys.exit(str(error))

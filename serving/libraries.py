@@ -1,0 +1,43 @@
+"""Checks the CUDA libraries without a GPU. torch opens many only on first use, which a CPU run never reaches."""
+
+import csv
+import ctypes
+import re
+from importlib import metadata
+from pathlib import Path
+
+from torchcrate.serving.errors import ServingError
+
+_SHARED = re.compile(r"\.so(\.[0-9.]+)?$")
+# What torch and cuDNN open late. The others are linked by `import torch`, or are plug-ins for other hardware.
+_OPENED_LATE = re.compile(r"libcudnn_|libnvrtc-builtins\.so|libcusolver\.so|libtorch_cuda_linalg")
+_DRIVER = "libcuda.so.1"
+
+
+def check_cuda_libraries() -> int:
+    """Call after torch is imported. Gives the number of libraries, or raises ServingError."""
+    libraries = _recorded()
+    if not any("nvidia" in path.parts for path in libraries):
+        raise ServingError("This is a gpu image, and it holds no CUDA libraries.")
+    for path, size in libraries.items():
+        if not path.is_file() or path.stat().st_size != size:
+            raise ServingError(f"The library {path} is {'damaged' if path.exists() else 'missing'}.")
+    for path in libraries:
+        if _OPENED_LATE.match(path.name):
+            try:
+                ctypes.CDLL(str(path))
+            except OSError as error:
+                if _DRIVER not in str(error):
+                    raise ServingError(f"The library {path} does not resolve: {error}.") from error
+    return len(libraries)
+
+
+def _recorded() -> dict[Path, int]:
+    """The shared libraries that torch's and NVIDIA's wheels list. `files` would hide the missing ones."""
+    return {
+        Path(str(package.locate_file(name))): int(size)
+        for package in metadata.distributions()
+        if package.name == "torch" or package.name.replace("_", "-").startswith("nvidia-")
+        for name, _, size in filter(None, csv.reader((package.read_text("RECORD") or "").splitlines()))
+        if _SHARED.search(name)
+    }
