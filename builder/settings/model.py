@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from torchcrate.builder.settings.fields import (
     PREFIXED,
@@ -12,13 +12,38 @@ from torchcrate.builder.settings.fields import (
     JsonObject,
     Line,
     Size,
+    Switch,
     choice,
     whole,
 )
-from torchcrate.preprocessing.recipe import Interpolation
-from torchcrate.serving.folder import Precision, Target
+from torchcrate.preprocessing.recipe import Fit, Interpolation
+from torchcrate.serving.folder import Precision, Target, Task
 
 MAX_BATCH_SIZE = 1024
+
+
+def _positive(values: tuple[float, float, float]) -> tuple[float, float, float]:
+    if min(values) < 1e-6:
+        raise ValueError("Give numbers above zero, such as 0.229,0.224,0.225: each divides a channel.")
+    return values
+
+
+def _unit_scale(values: tuple[float, float, float]) -> tuple[float, float, float]:
+    if max(map(abs, values)) > 1:
+        scaled = ",".join(f"{value / 255:.4g}" for value in values)
+        raise ValueError(
+            f"Pixels run from 0 to 1 here. If yours run to 255, divide MEAN and STD by 255: MEAN={scaled}."
+        )
+    return values
+
+
+_TASK = choice(
+    *("classification", "detection", "segmentation", "raw"),
+    classifier="classification",
+    detector="detection",
+    segmenter="segmentation",
+    embedding="raw",
+)
 
 
 class ModelSettings(Group):
@@ -38,11 +63,29 @@ class ModelSettings(Group):
         None, description="A torchvision weights name, hf:OWNER/REPO[@REVISION], or none for random weights."
     )
     checkpoint: ExistingFile | None = Field(None, description="Your own weights.")
+    checkpoint_key: Line | None = Field(
+        None, description="Which weights to take from a checkpoint that holds several, such as model_ema."
+    )
+    allow_pickle: Switch = Field(False, description="Let a checkpoint that you trust run code as it loads.")
     labels: ExistingFile | None = Field(None, description="Class names, as text, CSV or JSON.")
     model_args: JsonObject | None = Field(None, description="The factory's arguments, as JSON.")
+    forward_args: JsonObject | None = Field(
+        None, description="Constant keyword arguments for the model's forward, as JSON."
+    )
+    task: Annotated[Task, _TASK] | None = Field(
+        None,
+        description="classification, detection, segmentation or raw; by default judged from the outputs.",
+    )
+    fit: Annotated[Fit, choice("crop", "stretch", "pad")] | None = Field(
+        None, description="How a picture is made to fit IMAGE_SIZE: crop, stretch or pad."
+    )
     resize: Size | None = Field(None, description="The short side before the centre crop.")
-    mean: Channels | None = Field(None, description="Subtracted from each channel, on a scale of 0 to 1.")
-    std: Channels | None = Field(None, description="Divides each channel.")
+    mean: Annotated[Channels, AfterValidator(_unit_scale)] | None = Field(
+        None, description="Subtracted from each channel, on a scale of 0 to 1."
+    )
+    std: Annotated[Channels, AfterValidator(_positive)] | None = Field(
+        None, description="Divides each channel."
+    )
     interpolation: Annotated[Interpolation, choice("nearest", "bilinear", "bicubic", "lanczos")] | None = (
         Field(None, description="The resize filter.")
     )

@@ -1,0 +1,164 @@
+"""Weights from Hugging Face. huggingface_hub is slow to import, so a known commit does without it."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchcrate.builder import cache, progress
+from torchcrate.builder.errors import InputError, StepError
+
+_REVISIONS = "revisions"
+_USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    source: str
+    weights: Path
+    config: dict[str, Any]
+    licence: str | None
+
+
+def commit_of(repo: str, revision: str | None, pinned: Mapping[str, str]) -> str:
+    """A branch or tag is looked up once and then remembered, so that a rerun gives the same model."""
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    if repo in pinned and not revision:
+        return pinned[repo]
+    key = cache.key_of(repo, revision or "main")
+    if known := cache.recall(_REVISIONS, key):
+        return pinned.get(repo, str(known))
+    from huggingface_hub import model_info
+
+    with _explained(repo):
+        commit = pinned.get(repo) or str(model_info(repo, revision=revision, timeout=30).sha)
+    cache.remember(_REVISIONS, key, commit)
+    return commit
+
+
+def forget_revisions() -> None:
+    """The next run asks Hugging Face again what each branch points to."""
+    shutil.rmtree(cache.root() / _REVISIONS, ignore_errors=True)
+
+
+def generation() -> str:
+    """A value that changes whenever the remembered revisions are forgotten."""
+    with cache.locked(_REVISIONS):
+        if not (value := cache.recall(_REVISIONS, "generation")):
+            cache.remember(_REVISIONS, "generation", value := os.urandom(8).hex())
+    return str(value)
+
+
+def fetch(repo: str, commit: str, sha256: str | None = None) -> Snapshot:
+    """Download what is not yet in Hugging Face's cache. `sha256` pins the weights file."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    with _explained(repo):
+        name, weights = _weights_file(repo, commit)
+        if not _intact(weights, sha256):
+            progress.warn("%s of %s is damaged; downloading it again.", name, repo)
+            weights = _download(repo, commit, name, again=True)
+            if not _intact(weights, sha256):
+                raise StepError(
+                    f"{name} of {repo} does not have the expected SHA-256.",
+                    "Check HF_ENDPOINT and any proxy, or give other WEIGHTS or a CHECKPOINT.",
+                )
+        config = _config(repo, commit)
+        card = _optional(repo, commit, "README.md")
+    licence = (
+        re.search(r"^license: *['\"]?([\w.+-]+)", card.read_text("utf-8", "replace"), re.M) if card else None
+    )
+    return Snapshot(f"hf:{repo}@{commit}", weights, config, licence[1] if licence else None)
+
+
+def _weights_file(repo: str, commit: str) -> tuple[str, Path]:
+    from huggingface_hub import list_repo_files
+
+    for name in _USUAL_FILES:
+        if path := _optional(repo, commit, name):
+            return name, path
+    key = cache.key_of(repo, commit)
+    files = cache.recall("hub-files", key) or list_repo_files(repo, revision=commit)
+    cache.remember("hub-files", key, files)
+    names = [name for name in files if name.endswith(_WEIGHTS_SUFFIXES)]
+    if len(names) != 1:
+        raise InputError(
+            f"{repo} has no model.safetensors, and {len(names)} other weights files: {', '.join(names[:5])}",
+            "Download the one you want, and give it as CHECKPOINT.",
+        )
+    return names[0], _optional(repo, commit, names[0]) or _download(repo, commit, names[0])
+
+
+def _config(repo: str, commit: str) -> dict[str, Any]:
+    if (path := _optional(repo, commit, "config.json")) is None:
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        path = _download(repo, commit, "config.json", again=True)
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"config.json of {repo} is not a JSON object.", "Choose other WEIGHTS.") from error
+
+
+def _optional(repo: str, commit: str, name: str) -> Path | None:
+    """None if the repository has no such file. Hugging Face's cache remembers that too."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    if (known := try_to_load_from_cache(repo, name, revision=commit)) is not None:
+        return Path(known) if isinstance(known, str) else None
+    try:
+        return _download(repo, commit, name)
+    except errors.LocalEntryNotFoundError:
+        raise
+    except errors.EntryNotFoundError:
+        return None
+
+
+def _download(repo: str, commit: str, name: str, again: bool = False) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    if not name.endswith(_WEIGHTS_SUFFIXES):
+        return Path(hf_hub_download(repo, name, revision=commit, force_download=again))
+    with progress.step(f"Downloading {name} of {repo}"):
+        return Path(hf_hub_download(repo, name, revision=commit, force_download=again))
+
+
+def _intact(path: Path, sha256: str | None) -> bool:
+    # The cache stores a large file under its hash.
+    expected = sha256 or path.resolve().name
+    return not re.fullmatch("[0-9a-f]{64}", expected) or cache.file_sha256(path) == expected
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except (InputError, StepError):
+        raise
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+        missing = "revision of" if isinstance(error, errors.RevisionNotFoundError) else "repository as"
+        raise InputError(
+            f"Hugging Face has no such {missing} {repo}, or does not let you read it.",
+            "Check WEIGHTS. For a private or gated repository, set HF_TOKEN.",
+        ) from error
+    # Each major version of huggingface_hub lets another HTTP library's errors through.
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno and (error.filename or error.errno == 28):
+            raise
+        said = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        raise StepError(
+            f"Cannot download {repo} from Hugging Face: {said}",
+            "Check the network (HF_ENDPOINT names a mirror) and run it again, or give a CHECKPOINT.",
+        ) from error
