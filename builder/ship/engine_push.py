@@ -1,10 +1,10 @@
 """Letting the engine upload an image."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from docker.errors import DockerException
-from urllib3.exceptions import HTTPError
 
 from torchcrate.builder import progress
 from torchcrate.builder.image import engine
@@ -14,9 +14,6 @@ from torchcrate.builder.ship.registry.client import Repository
 from torchcrate.builder.ship.registry.credentials import Login
 from torchcrate.builder.ship.registry.failures import RegistryError
 from torchcrate.builder.ship.registry.oci import Manifest
-
-# The engine sends nothing while the registry commits a large layer.
-_SILENCE_SECONDS = 1800
 
 
 def upload(repository: Repository, image: Image, tag: str) -> Manifest:
@@ -50,18 +47,15 @@ def _failure(event: dict[str, Any]) -> str:
 def _push(repository: Repository, image: Image, tag: str) -> None:
     auth = repository.registry.auth
     login = auth.login and credentials.find(repository.registry.host, repository.path)
-    api = engine.connect().client.api
-    name = image.reference.name
-    usual_timeout, api.timeout = api.timeout, _SILENCE_SECONDS
+    local = engine.connect()
+    api, name = local.client.api, image.reference.name
+    local.tag(image.id, replace(image.reference, tag=tag))
     try:
-        api.tag(image.id, name, tag)
-        events = api.push(name, tag, stream=True, decode=True, auth_config=_auth_config(login))
-        # Failures arrive as events, under HTTP 200.
-        said = next(filter(None, map(_failure, events)), "")
-    except (DockerException, OSError, HTTPError) as error:
-        said = str(error) or type(error).__name__
+        with engine.asking(f"push {name}"):
+            events = api.push(name, tag, stream=True, decode=True, auth_config=_auth_config(login))
+            # Failures arrive as events, under HTTP 200.
+            said = next(filter(None, map(_failure, events)), "")
     finally:
-        api.timeout = usual_timeout
         if tag != image.reference.tag:
             with suppress(DockerException, OSError):
                 api.remove_image(f"{name}:{tag}")

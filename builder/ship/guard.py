@@ -23,7 +23,7 @@ def refuse_other_model(reference: Reference, export: Export) -> None:
     for name in dict.fromkeys([reference, bare]):
         if found := local.find(str(name)):
             with suppress(InputError):
-                facts = ModelFacts.from_labels((found.get("Config") or {}).get("Labels") or {}, str(name))
+                facts = ModelFacts.from_labels(engine.labels_of(found), str(name))
                 built[name] = _tagged_at(found), facts
     for name, (tagged_at, facts) in built.items():
         if tagged_at < max(time for time, _ in built.values()):

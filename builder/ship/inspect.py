@@ -4,7 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.image import engine, smoke
 from torchcrate.builder.image.result import SmokeResult
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.push import PushSettings
@@ -37,8 +38,6 @@ class Inspection:
 
 def inspect(reference: Reference, settings: PushSettings, *, remote: bool = False) -> Inspection:
     if not remote and (found := _local(reference)):
-        from torchcrate.builder.image import smoke
-
         return replace(found, smoke=smoke.recorded(found.id))
     with client.connect(_remote_name(reference), settings) as repository:
         return _with_documents(repository, _remote(repository, reference))
@@ -59,11 +58,9 @@ def digest_of(reference: Reference, settings: PushSettings) -> str:
 
 
 def _local(reference: Reference) -> Inspection | None:
-    from torchcrate.builder.image import engine
-
     try:
         found = engine.connect().find(str(reference))
-    except StepError:
+    except engine.EngineUnreachable:
         # A registry's image needs no engine.
         if "/" in reference.name:
             return None
@@ -74,10 +71,10 @@ def _local(reference: Reference) -> Inspection | None:
         image=str(reference),
         location="local",
         id=found["Id"],
-        platform=f"{found['Os']}/{found['Architecture']}",
+        platform=engine.platform_of(found),
         size=found["Size"],
         layers=len(found["RootFS"].get("Layers") or []),
-        labels=(found.get("Config") or {}).get("Labels") or {},
+        labels=engine.labels_of(found),
     )
 
 
@@ -134,13 +131,13 @@ def _with_documents(repository: Repository, found: Inspection) -> Inspection:
     with repository.expecting("a verification report"):
         reports = [item for item in documents(verification.MEDIA_TYPE) if item["image"] == found.digest]
         report = verification.strongest(reports)
-        smoke = None
+        verdict = None
         if report:
             known = SmokeResult.__dataclass_fields__
-            smoke = SmokeResult(**{name: value for name, value in report["smoke"].items() if name in known})
+            verdict = SmokeResult(**{name: value for name, value in report["smoke"].items() if name in known})
     return replace(
         found,
-        smoke=smoke,
+        smoke=verdict,
         verification=report,
         sbom=next(iter(documents(sbom.MEDIA_TYPE)), None),
         signed=_is_signed(repository, found.digest, listed),

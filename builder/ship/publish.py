@@ -8,7 +8,7 @@ from torchcrate.builder.image.result import Content, Image
 from torchcrate.builder.model.result import default_tag
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.push import PushSettings
-from torchcrate.builder.ship import sbom, verification
+from torchcrate.builder.ship import engine_push, sbom, verification
 from torchcrate.builder.ship.registry import forecast, oci, referrers, upload
 from torchcrate.builder.ship.registry.client import Repository
 from torchcrate.builder.ship.registry.failures import RegistryError, TransientError
@@ -50,8 +50,6 @@ def publish(image: Image, repository: Repository, signer: Signer | None = None) 
     if content := direct_content(image, settings):
         manifest, transfer = upload.upload(repository, content, lasting_tag, [tag])
     else:
-        from torchcrate.builder.ship import engine_push
-
         manifest, transfer = engine_push.upload(repository, image, lasting_tag), None
     forecast.settle(repository.name, image.id, image.content, manifest.digest)
     if settings.referrers:

@@ -18,6 +18,7 @@ __all__ = ["Pushed", "image_to_ship", "planned", "push", "registry_of"]
 def push(settings: Settings) -> Pushed:
     """Build if needed, and push. Whatever can refuse the push is asked before the build."""
     target = _target(settings)
+    pipeline.check_image_settings(settings)
     signer = Signer.of(settings.push)
     if target.host is None:
         progress.note(
@@ -43,10 +44,11 @@ def planned(settings: Settings) -> Pushed:
 
 def image_to_ship(settings: Settings) -> Image:
     """The verified image, unless building it would replace one of other weights."""
+    pipeline.check_image_settings(settings)
+    export = pipeline.verified_export(settings)
     if not settings.push.replace:
-        export = pipeline.verified_export(settings)
         guard.refuse_other_model(pipeline.image_reference(settings, export), export)
-    return pipeline.image(settings)
+    return pipeline.image(settings, export)
 
 
 def registry_of(settings: Settings) -> str:

@@ -4,11 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from docker.errors import DockerException
-from urllib3.exceptions import HTTPError
-
 from torchcrate.builder import cache, progress
-from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import engine
 from torchcrate.builder.image.archive import docker_archive
 from torchcrate.builder.image.result import Image
@@ -18,8 +15,8 @@ def check_destination(path: Path) -> None:
     """`path` is the archive, or a folder for it."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is neither a file nor a folder.", "Give a file's name, such as model.tar.")
-    folder = next(parent for parent in (path.absolute() / "_").parents if parent.exists())
-    folder = folder.parent if folder == path.absolute() and path.is_file() else folder
+    places = path.absolute().parents if path.is_file() else (path, *path.absolute().parents)
+    folder = next(place for place in places if place.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write {path}: {folder} is not a writable folder.", "Give another path.")
 
@@ -32,7 +29,7 @@ def write(image: Image, path: Path) -> None:
     with cache.locked(f"save-{cache.key_of(path.resolve())}"):
         try:
             partial.unlink(missing_ok=True)
-            cache.require_space(path.parent, size, "the archive")
+            cache.require_space(path.parent, size, "the archive", "or give ARCHIVE a path on a larger disk")
             with progress.step(f"Writing {path}", size) as step, partial.open("wb") as file:
                 for piece in _pieces(image):
                     step.advance(file.write(piece))
@@ -45,9 +42,5 @@ def _pieces(image: Image) -> Iterable[bytes]:
     if image.content:
         yield from docker_archive(image.content, [str(image.reference)])
         return
-    try:
+    with engine.asking(f"save {image.reference}"):
         yield from engine.connect().client.api.get_image(str(image.reference))
-    except (DockerException, OSError, HTTPError) as error:
-        raise StepError(
-            f"The engine could not hand over {image.reference}: {error}", "Check the engine, and try again."
-        ) from error

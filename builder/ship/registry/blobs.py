@@ -18,6 +18,7 @@ from torchcrate.builder.ship.registry.transport import location
 # The compressed bytes depend on the level and on the size of the pieces that the compressor is fed.
 _LEVEL = 1
 _PIECE = 1 << 20
+_OPENING = 16
 _GZIP_FRAME = 31
 
 
@@ -39,6 +40,9 @@ def compress(source: Path, target: IO[bytes], cancelled: Event) -> Blob:
         target.write(data)
 
     with source.open("rb") as file:
+        # ISA-L's main loop, when it starts a stream, hashes its own memory address, which now and then
+        # changes the output. A few flushed bytes keep it from being the one to start.
+        write(compressor.compress(file.read(_OPENING)) + compressor.flush(isal_zlib.Z_SYNC_FLUSH))
         while piece := file.read(_PIECE):
             _stop_if(cancelled)
             write(compressor.compress(piece))
