@@ -38,8 +38,10 @@ def model_name(settings: ModelSettings) -> str:
 def _safe(text: str) -> str:
     unaccented = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
     name = re.sub(r"[^A-Za-z0-9_.-]+|\.{2,}", "-", unaccented).strip("._-")
-    if name and len(name) <= MAX_LENGTH and unaccented.isascii():
+    if name and name == text and len(name) <= MAX_LENGTH:
         return name
-    # Letters were lost, so a hash keeps two such names apart.
-    digest = hashlib.sha256(unaccented.encode(errors="backslashreplace")).hexdigest()[:8]
+    # Something was lost, so a hash keeps two such names apart.
+    digest = hashlib.sha256(unicodedata.normalize("NFC", text).encode(errors="backslashreplace")).hexdigest()[
+        :8
+    ]
     return f"{name[: MAX_LENGTH - 9].rstrip('._-') or 'model'}-{digest}"

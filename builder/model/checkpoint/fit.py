@@ -38,8 +38,8 @@ def fit(
     prefixes = best_prefixes(checkpoint, wanted, key)
     if not prefixes:
         raise InputError(
-            f"None of the checkpoint's tensors belongs to this model. It has {listing(checkpoint.tensors, 4)}; "
-            f"the model needs {listing(wanted, 4)}.",
+            f"None of the checkpoint's tensors belongs to this model. "
+            f"It has {listing(checkpoint.tensors, 4)}; the model needs {listing(wanted, 4)}.",
             _REMEDY,
         )
     selection = select(checkpoint, prefixes, wanted)

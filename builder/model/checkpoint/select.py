@@ -52,8 +52,8 @@ def _named(key: str, prefixes: Collection[str]) -> list[str]:
     if named := exact or [prefix for prefix in prefixes if f".{part}" in f".{prefix}"]:
         return named
     raise InputError(
-        f"CHECKPOINT_KEY={key!r}: the checkpoint has no weights for this model there.",
-        f"Choose from: {listing(map(_shown, prefixes))}",
+        f"The checkpoint has no weights for this model under the key {key!r}.",
+        f"Set CHECKPOINT_KEY to one of: {listing(map(_shown, prefixes))}",
     )
 
 
@@ -61,7 +61,9 @@ def _shown(prefix: str) -> str:
     return prefix.removesuffix(".") or "."
 
 
-def select(checkpoint: Checkpoint, prefixes: list[str], wanted: Collection[str]) -> Selection:
+def select(
+    checkpoint: Checkpoint, prefixes: list[str], wanted: Collection[str], option: str = "CHECKPOINT_KEY="
+) -> Selection:
     """Take the first of `prefixes`, and say what was passed over."""
     prefix, *others = prefixes or [""]
     inside = {name.removeprefix(prefix): name for name in checkpoint.tensors if name.startswith(prefix)}
@@ -76,9 +78,10 @@ def select(checkpoint: Checkpoint, prefixes: list[str], wanted: Collection[str])
     state = {key: checkpoint.tensors[name] for key, name in inside.items() if belongs(key, name)}
     notes = []
     if others:
-        choices = " or ".join(f"CHECKPOINT_KEY={_shown(other)}" for other in others)
+        choices = " or ".join(f"{option}{_shown(other)}" for other in others)
         notes.append(
-            f"The checkpoint holds {len(prefixes)} sets of weights. Took '{_shown(prefix)}'; choose with {choices}"
+            f"The checkpoint holds {len(prefixes)} sets of weights. "
+            f"Took '{_shown(prefix)}'; for another, give {choices}"
         )
     elif prefix:
         notes.append(f"Took the checkpoint's weights from '{_shown(prefix)}'.")

@@ -75,7 +75,7 @@ def _pretrained(
         )
     if given.get("num_classes", 0) not in (0, config["num_classes"]):
         raise InputError(
-            f"These weights have {config['num_classes']} classes, so a head for {given['num_classes']} would be random.",
+            f"These weights have {config['num_classes']} classes, so another head would be random.",
             "Give the CHECKPOINT that you trained, or leave num_classes out of MODEL_ARGS.",
         )
     repo, _, revision = config["hf_hub_id"].partition("@")

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from torchcrate.builder.errors import InputError, StepError, did_you_mean
+from torchcrate.builder.model.blame import explain
 from torchcrate.builder.model.checkpoint.fit import Head
 from torchcrate.builder.model.checkpoint.read import load_script
 from torchcrate.builder.model.sources import recipes, spec, user_code
@@ -55,7 +56,7 @@ def of_factory(source: spec.Factory, settings: ModelSettings) -> tuple[Draft, He
         return of_module(factory, "factory"), None
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(
-            f"{source.attribute} in {source.where} is a {type(factory).__name__}, which cannot be called to make a model.",
+            f"{source.attribute} in {source.where} is a {type(factory).__name__}, not a factory.",
             "Name a function or class that makes the model.",
         )
     parameters = _parameters(factory, source.attribute, given)
@@ -100,11 +101,11 @@ def _blamed(action: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise InputError(
-            f"{action} failed: {user_code.describe(error)}",
+            f"{action} failed: {explain(error)}",
             "Check the name, install the package beside torchcrate, or put its folder on PYTHONPATH.",
         ) from error
     except (Exception, SystemExit) as error:
         raise StepError(
-            f"{action} failed in your model's code: {user_code.describe(error)}",
+            f"{action} failed in your model's code: {explain(error)}",
             "Correct the code, or MODEL_ARGS. Keep training code under `if __name__ == '__main__':`.",
         ) from error

@@ -65,7 +65,7 @@ def _check_size(settings: ModelSettings, name: str, weights: spec.WeightsSpec) -
         )
     if min(size) < architecture.min_size:
         raise InputError(
-            f"{name} cannot take IMAGE_SIZE={size_text(size)}: each side needs {architecture.min_size} pixels.",
+            f"{name} cannot take IMAGE_SIZE={size_text(size)}: it is too small.",
             f"Use IMAGE_SIZE={architecture.min_size} or more; it was made for {native}.",
         )
     if not argument:
@@ -130,7 +130,7 @@ def _weights(weights: spec.WeightsSpec, source: spec.Source, revisions: Mapping[
             if kind_of(path) is None:
                 raise InputError(
                     f"CHECKPOINT={path} is not a checkpoint, or was cut short.",
-                    "Give a whole file from torch.save or safetensors. If it is in Git LFS, run `git lfs pull`.",
+                    "Give a whole file from torch.save or safetensors. For Git LFS, run `git lfs pull`.",
                 )
             return ["file", cache.file_sha256(path)]
         case spec.Hub(repo, revision, sha256), _:

@@ -202,6 +202,6 @@ def _labels(
         draft.notes.append("The class names are those saved with the weights.")
     elif not draft.is_certain:
         draft.notes.append(
-            f"The class names are assumed to be the architecture's usual {len(draft.labels)}; LABELS sets others."
+            f"The architecture's usual {len(draft.labels)} class names are assumed; LABELS sets others."
         )
     return draft.labels

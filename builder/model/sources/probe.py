@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.model.sources import detectors, user_code
+from torchcrate.builder.model.blame import explain
+from torchcrate.builder.model.sources import detectors
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.serving.folder import Task
 
@@ -48,7 +49,7 @@ class Runner:
         try:
             return self(_noise(size))
         except Exception as error:
-            said = user_code.describe(error)
+            said = explain(error)
             for other in dict.fromkeys([own_size, *((side, side) for side in _USUAL_SIDES)]):
                 if other != size and self._takes(other):
                     raise InputError(

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import sysconfig
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -57,22 +56,6 @@ def import_source(where: Path | str) -> ModuleType:
 def _put_on_path(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
-
-
-def describe(error: BaseException) -> str:
-    """The error, with the last line of the user's code that it passed."""
-    own = Path(__file__).resolve().parents[2]
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if (path := Path(frame.filename).resolve()).is_file()
-        and not str(path).startswith(_INSTALLED)
-        and not path.is_relative_to(own)
-    ]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    # TorchScript puts its own traceback first, and the cause last.
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1 if 'TorchScript' in lines[0] else 0]}{place}"
 
 
 @contextmanager

@@ -1,0 +1,105 @@
+"""`predict`: a model folder's answers for some pictures, without a container or a server."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from torchcrate.builder import progress
+from torchcrate.builder.cli import console
+from torchcrate.builder.cli.options import command
+from torchcrate.builder.errors import InputError
+from torchcrate.preprocessing.errors import PictureError
+from torchcrate.serving.folder import ModelFolder
+
+
+@command()
+@click.argument("path", metavar="FOLDER", type=click.Path(path_type=Path), envvar="FOLDER")
+@click.argument(
+    "pictures",
+    metavar="PICTURE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    envvar="PICTURE",
+)
+@click.option(
+    "--top-k", type=click.IntRange(1), default=5, show_default=True, envvar="TOP_K", help="Classes to list."
+)
+@click.option(
+    "--min-score",
+    type=click.FloatRange(0, 1),
+    default=0.05,
+    show_default=True,
+    envvar="MIN_SCORE",
+    help="The weakest detection to list.",
+)
+@click.option(
+    "--draw",
+    type=click.Path(path_type=Path),
+    envvar="DRAW",
+    help="Draw the boxes or the mask on the picture: to a .png file, or into a folder.",
+)
+def predict_command(
+    path: Path, pictures: tuple[Path, ...], top_k: int, min_score: float, draw: Path | None, as_json: bool
+) -> None:
+    """Print a model folder's predictions, one line of JSON a picture.
+
+    With several pictures, or --json, each line also names its picture.
+    """
+    from torchcrate.preprocessing.decode import decode
+    from torchcrate.preprocessing.pipeline import prepare
+    from torchcrate.serving import backends
+    from torchcrate.serving.tasks import answer
+    from torchcrate.serving.tasks.drawing import drawn
+
+    folder = ModelFolder.open(path)
+    info = folder.info
+    if draw and info.task == "raw":
+        raise InputError("--draw: this model's outputs are not classes, boxes or a mask.", "Leave it out.")
+    drawings = _drawings(draw, pictures) if draw else {}
+    model = None
+    failed = 0
+    for picture in pictures:
+        about = {"picture": str(picture)} if as_json or len(pictures) > 1 else {}
+        try:
+            prepared = prepare(data := picture.read_bytes(), info.recipe)
+        except PictureError as error:
+            if len(pictures) == 1:
+                raise InputError(f"{picture}: {error}") from error
+            failed += 1
+            console.error(InputError(f"{picture}: {error}"))
+            console.result(json.dumps(line := {**about, "error": str(error)}), line, as_json)
+            continue
+        if model is None:
+            model = backends.load(folder, os.environ.get("TORCHCRATE_DEVICE", "").strip().lower() or "auto")
+            progress.note("Running %s on: %s", info.file, model.device_name)
+        result = answer(info, model.run(prepared.array[None])[0], prepared.placement, top_k, min_score)
+        if target := drawings.get(picture):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            drawn(decode(data), result).save(target, "PNG")
+            progress.note("Drew %s", target)
+        details = {"artifact": str(folder.model_file), "method": info.method, "device": model.device}
+        console.result(json.dumps(about | result), about | details | result, as_json)
+    if failed:
+        raise InputError(f"{failed} of {len(pictures)} pictures could not be read.")
+
+
+def _drawings(draw: Path, pictures: Sequence[Path]) -> dict[Path, Path]:
+    is_folder = draw.is_dir() or not draw.suffix
+    if not is_folder and (draw.suffix.lower() != ".png" or len(set(pictures)) > 1):
+        raise InputError(
+            f"--draw {draw} cannot be written.", "Give a .png file for one picture, or a folder."
+        )
+    targets: dict[Path, Path] = {}
+    for picture in dict.fromkeys(pictures):
+        target, number = draw / f"{picture.stem}.png" if is_folder else draw, 1
+        while target in targets.values():
+            target = draw / f"{picture.stem}-{(number := number + 1)}.png"
+        targets[picture] = target
+    originals = {picture.resolve() for picture in pictures}
+    if clash := next((target for target in targets.values() if target.resolve() in originals), None):
+        raise InputError(f"--draw would overwrite the picture {clash}.", "Give another file or folder.")
+    return targets

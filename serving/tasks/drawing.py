@@ -1,0 +1,57 @@
+"""An answer, drawn on its picture."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from torchcrate.serving.tasks import masks
+from torchcrate.serving.tasks.classes import colour
+
+_MASK_OPACITY = 128
+_LEGEND_LINES = 8
+
+
+def drawn(picture: Image.Image, answer: dict[str, Any]) -> Image.Image:
+    """`picture` is the upright one, whose pixels the answer counts in."""
+    canvas = _Canvas(picture.convert("RGB"))
+    for item in reversed(answer.get("detections", [])):  # the best ends on top
+        canvas.detection(item)
+    if "mask" in answer:
+        mask = np.asarray(masks.decoded(answer["mask"]))
+        for item in answer["classes"]:
+            if item["index"]:
+                canvas.tint(mask == item["index"], (0, 0), item["index"])
+    for line, item in enumerate(answer.get("predictions", answer.get("classes", []))[:_LEGEND_LINES]):
+        share = item["score"] if "score" in item else item["share"]
+        canvas.caption((0, line * canvas.line_height), f"{item['label']} {share:.1%}", item["index"])
+    return canvas.picture
+
+
+class _Canvas:
+    def __init__(self, picture: Image.Image) -> None:
+        self.picture = picture
+        self._pen = ImageDraw.Draw(picture)
+        self._stroke = max(2, max(picture.size) // 400)
+        self._font = ImageFont.load_default(6 * self._stroke)
+        self.line_height = 8 * self._stroke
+
+    def detection(self, item: dict[str, Any]) -> None:
+        index, (left, top, _, _) = item["index"], item["box"]
+        if "mask" in item:
+            self.tint(np.asarray(masks.decoded(item["mask"]["png"])), item["mask"]["box"][:2], index)
+        self._pen.rectangle(item["box"], outline=tuple(colour(index)), width=self._stroke)
+        for point in item.get("keypoints", []):
+            if point.get("score", 1) > 0:  # a logit
+                self._pen.circle((point["x"], point["y"]), 1.5 * self._stroke, tuple(colour(index)), "white")
+        self.caption((left, max(0, top - self.line_height)), f"{item['label']} {item['score']:.0%}", index)
+
+    def tint(self, inside: np.ndarray[Any, Any], corner: tuple[int, int], index: int) -> None:
+        opacity = Image.fromarray(inside.astype(np.uint8) * _MASK_OPACITY)
+        self.picture.paste(tuple(colour(index)), tuple(corner), opacity)  # type: ignore[arg-type]
+
+    def caption(self, corner: tuple[float, float], text: str, index: int) -> None:
+        left, top = corner
+        width = self._pen.textlength(text, self._font) + 2 * self._stroke
+        self._pen.rectangle((left, top, left + width, top + self.line_height), tuple(colour(index)))
+        self._pen.text((left + self._stroke, top), text, "black" if index else "white", self._font)
