@@ -88,11 +88,7 @@ def _compare_detections(actual: Row, expected: Row, tolerance: float) -> Gap:
     pairs = _pairs(actual, expected, tolerance)
     for row, other, paired in ((actual, expected, pairs.values()), (expected, actual, pairs.keys())):
         alone = set(range(len(row["scores"]))) - set(paired)
-        if alone and (
-            not pairs
-            or len(alone) > math.ceil(_TIED_SHARE * max(counts))
-            or not all(_tied(index, row, other, tolerance) for index in alone)
-        ):
+        if alone and not (pairs and _explained_by_ties(alone, row, other, tolerance)):
             return Gap(math.inf, f"{len(pairs)} of {counts[0]} detections match the {counts[1]} expected")
 
     def picked(row: Row, indices: list[int]) -> Row:
@@ -121,15 +117,20 @@ def _pairs(actual: Row, expected: Row, tolerance: float) -> dict[int, int]:
     return pairs
 
 
+def _explained_by_ties(alone: set[int], row: Row, other: Row, tolerance: float) -> bool:
+    """Whether rounding could have kept these detections out of `other`."""
+    scores = row["scores"]
+    faintest = min(alone, key=lambda index: scores[index])
+    if scores[faintest] < _FAINT_SCORE and scores[faintest] <= scores.min() * (1 + tolerance):
+        alone = alone - {faintest}  # it may lie on the score threshold
+    return len(alone) <= _TIED_SHARE * len(scores) and all(_tied(i, row, other, tolerance) for i in alone)
+
+
 def _tied(index: int, row: Row, other: Row, tolerance: float) -> bool:
-    """Whether rounding alone could have kept this detection out of `other`."""
+    """A score equal to that of the other list's last place, or of a box that would suppress this one."""
     box, score = row["boxes"][index], row["scores"][index]
-    slack = tolerance * abs(score)
-    at_the_cut = abs(score - other["scores"].min()) <= slack
-    at_the_threshold = score < _FAINT_SCORE and score - row["scores"].min() <= slack
-    rivals = other["boxes"][
-        (np.abs(other["scores"] - score) <= slack) & (_labels(other) == _labels(row)[index])
-    ]
+    equal = np.abs(other["scores"] - score) <= tolerance * abs(score)
+    rivals = other["boxes"][equal & (_labels(other) == _labels(row)[index])]
     shared = (np.minimum(rivals[:, 2:], box[2:]) - np.maximum(rivals[:, :2], box[:2])).clip(0).prod(axis=1)
     union = (rivals[:, 2:] - rivals[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
-    return bool(at_the_cut or at_the_threshold or (shared >= _RIVAL_OVERLAP * union).any())
+    return bool(equal[other["scores"].argmin()] or (shared >= _RIVAL_OVERLAP * union).any())

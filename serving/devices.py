@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import re
 import warnings
 
-from torchcrate.serving.errors import DeviceError
+from torchcrate.serving.errors import DeviceError, last_line
 
 CHOICES = ("gpu", "cpu", "auto")
 
@@ -30,10 +31,27 @@ def gpu_problem() -> str | None:
             # Unlike is_available, running a kernel also finds a GPU that this build has no code for.
             torch.ones(1, device="cuda").add_(1).item()
     except (RuntimeError, AssertionError) as error:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
-        return f"CUDA {torch.version.cuda} cannot run: {str(error).strip().splitlines()[0].rstrip('.')}{hint}"
+        return name_the_cause(last_line(error), torch.version.cuda, torch._C._cuda_getArchFlags() or "")
     return None
+
+
+def name_the_cause(said: str, cuda: str, architectures: str) -> str:
+    """From what CUDA said, its version, and the GPU architectures that torch was built for."""
+    if re.search("too old|insufficient|unsupported display driver|forward compatibility", said, re.I):
+        cause = f"the NVIDIA driver is too old for CUDA {cuda}; update it, or build with an older CUDA"
+    elif "no kernel image" in said:
+        cause = (
+            f"this GPU's architecture is not among torch's for CUDA {cuda} ({architectures}); "
+            "build with a CUDA that supports it"
+        )
+    elif re.search("No CUDA GPUs|no CUDA-capable device|no NVIDIA driver", said):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        cause = "no device is visible" + (
+            "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}"
+        )
+    else:
+        cause = f"CUDA {cuda} does not start"
+    return f"{cause} (CUDA said: {said})"
 
 
 def choose(wanted: str, target: str) -> str:

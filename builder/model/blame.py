@@ -17,8 +17,8 @@ _OURS = tuple(
 )
 _STANDARD_LIBRARY = f"{Path(traceback.__file__).parent}/"
 _FRAMEWORK = re.compile(r"-packages/(torch|numpy|onnx\w*|sympy)/")
-# As TorchScript's compiler, its tracer and torch.export each write a place.
-_PLACE = re.compile(r'File "([^"]+)", line (\d+)|^(/.+?)\((\d+)\): ', re.MULTILINE)
+_PYTHON_PLACE = re.compile(r'File "([^"]+)", line (\d+)')
+_TRACER_PLACE = re.compile(r"^(/.+?)\((\d+)\): ", re.MULTILINE)
 
 
 def is_model_code(file: str) -> bool:
@@ -32,17 +32,17 @@ def first_in_model(sites: Iterable[Site]) -> Site | None:
 
 
 def sites_in(text: str) -> list[Site]:
-    return [(a or c, int(b or d)) for a, b, c, d in _PLACE.findall(text)]
+    """The places that one of torch's messages names, innermost first."""
+    places = _PYTHON_PLACE.findall(text)
+    if "most recent call last" in text:
+        places.reverse()
+    return [(file, int(line)) for file, line in (*_TRACER_PLACE.findall(text), *places)]
 
 
 def site_of(error: BaseException) -> Site | None:
     """The innermost line of model code that the error or its causes name."""
-    text = str(error)
-    named = sites_in(text)
-    if "most recent call last" in text:
-        named.reverse()
     frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-    found = first_in_model([*named, *reversed(frames)])
+    found = first_in_model([*sites_in(str(error)), *reversed(frames)])
     return found or (site_of(error.__cause__) if error.__cause__ else None)
 
 

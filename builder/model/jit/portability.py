@@ -38,12 +38,9 @@ def prove(job: Job, nodes: list[Any], saved: bytes) -> tuple[str, tuple[str, ...
             raise _refusal([*map(_site, named + unplaced)], mixed.site) from None
     if named:
         raise _refusal([*map(_site, named)])
-    notes = ()
-    if not job.loaded.takes_list:  # torchvision's detectors move the tensors that they make
-        return "the graph holds no device constant", (
-            "This makes a tensor on the CPU, and only a run on a GPU can show that it is moved in time:"
-            + show(_site(unplaced[0])),
-        )
+    doubt = "This makes a tensor on the CPU, and only a run on a GPU can show that it is moved in time:"
+    # torchvision's detectors do move the tensors that they make.
+    notes = () if job.loaded.takes_list else (doubt + show(_site(unplaced[0])),)
     return "the graph holds no device constant", notes
 
 
@@ -107,9 +104,10 @@ class _AsOnGpu(TorchDispatchMode):
             self.mixed = not args[0].is_meta
         else:
             self.mixed = any(not tensor.is_meta and tensor.dim() for tensor in tensors)
-        if self.mixed or (name == "aten::_to_copy" and kwargs.get("device") == torch.device("cpu")):
-            self.mixed = True
+        if self.mixed:
             raise RuntimeError("mixed devices")
+        if name == "aten::_to_copy" and kwargs.get("device") == torch.device("cpu"):
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         if name == "aten::_local_scalar_dense" and self.guesses < _MAX_GUESSES:
             self.guesses += 1  # meta tensors hold no values to branch on
             return torch.tensor(self.guess, dtype=args[0].dtype).item()
@@ -125,11 +123,14 @@ def _runs_on_meta(job: Job, saved: bytes) -> bool:
         try:
             module = torch.jit.load(io.BytesIO(saved), map_location="meta")
             with torch.jit.optimized_execution(False), mode:
-                module(list(images) if takes_list(module) else images)
-            finished = True
+                output = module(list(images) if takes_list(module) else images)
         except Exception as error:
             if mode.mixed:
                 raise _MixedDevices(site_of(error)) from error
+        else:
+            if any(isinstance(leaf, torch.Tensor) and not leaf.is_meta for leaf in tree_leaves(output)):
+                raise _MixedDevices(None)
+            finished = True
         if not mode.guesses:
             break
     return finished

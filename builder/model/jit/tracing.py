@@ -127,10 +127,13 @@ class _Watch(TorchFunctionMode):
                 self.sizes.append((_caller(), repr(result)))
         elif name in _PIECES:
             self.sizes.append((_caller(), len(result)))
-        elif name in _COMPARISONS and not level and args[0].dim() == 0:
+        elif name in _COMPARISONS and not level and _is_threshold(*args[:2]):
             # `x.shape[0] > 4` comes out the same in both traces; its left side does not.
-            if len(args) == 2 and isinstance(args[1], int) and args[1] > 1:
-                self.sizes.append((_caller(), args[0].item()))
+            self.sizes.append((_caller(), args[0].item()))
+
+
+def _is_threshold(size: Any, limit: Any = None) -> bool:
+    return isinstance(size, torch.Tensor) and size.dim() == 0 and isinstance(limit, int) and limit > 1
 
 
 def _selects(name: str, inputs: list[torch.Tensor], result: Any) -> bool:
