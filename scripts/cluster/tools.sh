@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # Sourced: installs what the throwaway cluster runs on.
 
+source "$(dirname "${BASH_SOURCE[0]}")/../setup/common.sh"
+
 KUBERNETES_VERSION=1.34.3
 ETCD_VERSION=3.4.16
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/torchcrate-cluster/$KUBERNETES_VERSION
@@ -10,16 +12,11 @@ PATH=$PATH:/usr/sbin:/sbin
 NEEDS=(
     containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins
     docker-registry:docker-registry skopeo:skopeo iptables:iptables ip:iproute2 openssl:openssl
-    curl:curl gcc:gcc /usr/include/unistd.h:libc6-dev unshare:util-linux
+    curl:curl gcc:gcc /usr/include/unistd.h:libc6-dev unshare:util-linux htpasswd:apache2-utils
 )
 INSTEAD="Or name a cluster and a registry of your own: make test-cluster TEST_CONTEXT=... TEST_REGISTRY=..."
 
 say() { printf '%s\n' "$@" >&2; }
-
-fail() {
-    say "error: $1" "${@:2}"
-    exit 1
-}
 
 install_tools() {
     [[ $(uname -s) == Linux && $EUID == 0 ]] ||
@@ -34,13 +31,9 @@ install_packages() {
         [[ ${need%:*} == /* && -e ${need%:*} ]] || command -v "${need%:*}" >/dev/null || missing+=("${need#*:}")
     done
     ((${#missing[@]})) || return 0
-    command -v apt-get >/dev/null ||
-        fail "These are missing (by their Debian names): ${missing[*]}. Install them." "$INSTEAD"
-    say "Installing with apt-get: ${missing[*]}"
-    {
-        apt-get update -qq &&
-            DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends --no-remove "${missing[@]}"
-    } >&2 || fail "apt-get could not install ${missing[*]}." "$INSTEAD"
+    can_install || fail "These are missing (by their Debian names): ${missing[*]}. Install them." "$INSTEAD"
+    apt_install "${missing[@]}" >&2
+    [[ " ${missing[*]} " != *" docker-registry "* ]] || disable_services docker-registry
 }
 
 install_kubernetes() {

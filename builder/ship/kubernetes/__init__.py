@@ -1,0 +1,1 @@
+"""From an image to ready pods: manifests, rollout, diagnosis."""
