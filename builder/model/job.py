@@ -85,7 +85,7 @@ class Adapter(nn.Module):
                 return output
             named = {name: _tensor(leaf) for name, leaf in leaves(output, job.loaded.task).items()}
             if flat:
-                return tuple(named.values())
+                return tuple(leaf.clone() for leaf in named.values())  # so that each can have a name
             # The values of a traced dict must all have one type.
             return named if isinstance(output, dict) else _with_tensors(output)
 

@@ -10,7 +10,7 @@ from torchcrate.builder.model.formats import Format, Written
 if TYPE_CHECKING:
     from torchcrate.builder.model.job import Job
 
-_LOADS_WITH = ("sympy", "networkx")
+_LOADS_WITH = ("sympy", "networkx", "filelock")
 
 
 def _write(job: "Job", method: str, path: Path) -> Written:
@@ -21,7 +21,9 @@ def _write(job: "Job", method: str, path: Path) -> Written:
 
     program = capture(job)
     program.example_inputs = None
-    for node in nodes_of(program):
+    for node in list(nodes_of(program)):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            node.graph.erase_node(node)  # it would tie the input to the example's dtype
         for key in ("stack_trace", "from_node"):  # paths, and addresses in this process
             node.meta.pop(key, None)
     saved = io.BytesIO()  # from a path, torch would put the file's name inside it

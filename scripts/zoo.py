@@ -1,0 +1,103 @@
+"""Export and verify torchvision's models with seeded random weights, and print the table of docs/zoo.md.
+
+    python scripts/zoo.py [MODEL...] [--results FILE] [--native] [--set precision=bf16]
+
+Results are appended to a file as they come, so a run that was stopped goes on where it was.
+"""
+
+import argparse
+import gc
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from torchcrate.builder.errors import TorchcrateError
+from torchcrate.builder.model import export
+from torchcrate.builder.model.sources import zoo
+from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.serving import backends, selfcheck
+from torchcrate.serving.folder import ModelFolder
+
+SMALL = {"classification": 64, "segmentation": 96, "detection": 320}
+
+
+def small_size(name: str) -> int | None:
+    """None for a model that takes only its own size."""
+    facts = zoo.MODELS[name]
+    fixed = zoo.size_argument(name) or name.startswith("ssd")
+    return None if fixed else max(SMALL[facts.task], facts.min_size)
+
+
+def try_model(settings: ModelSettings, name: str) -> dict[str, Any]:
+    """The export's own verification, then the self-check that an image would run."""
+    from torchcrate.builder.model import convert
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / name
+        try:
+            report = convert.from_settings(settings, {}, name, export.check(settings), ".png", path)["report"]
+        except TorchcrateError as error:
+            return {"failure": error.problem}
+        gc.collect()
+        folder = ModelFolder.open(path)
+        verdict = selfcheck.check(backends.load(folder, "auto"), folder)
+    return {
+        "size": size_text(folder.info.recipe.size),
+        "method": folder.info.method,
+        "tensors": report["tensors"],
+        "error": max(report["error"], verdict.error or 0),
+        "portable": report["portable"],
+        "failure": verdict.reason,
+    }
+
+
+def table(results: list[dict[str, Any]]) -> str:
+    lines = ["| Model | Task | Size | Method | Tensors | Largest error | Result |", "|---" * 7 + "|"]
+    for result in results:
+        error = f"{result['error']:.0e}" if result.get("error") else result.get("error", "")
+        failure = " ".join((result["failure"] or "").replace("|", "/").split())
+        cells = [f"`{result['model']}`", zoo.MODELS[result["model"]].task]
+        cells += [result.get(key, "") for key in ("size", "method", "tensors")]
+        cells += [0 if error == 0 else error, failure or "verified"]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="by default all of them")
+    parser.add_argument("--results", type=Path, default=Path("out/zoo.jsonl"))
+    parser.add_argument("--native", action="store_true", help="each model's own size, not a small one")
+    parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(zoo.MODELS):
+        parser.error(f"torchvision has no {', '.join(sorted(unknown))}")
+    chosen = {key.lower(): value for key, _, value in (pair.partition("=") for pair in options.set)}
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    options.results.touch()
+    earlier = [json.loads(line) for line in options.results.read_text().splitlines()]
+
+    results = []
+    for name in options.models or zoo.MODELS:
+        given = {"model": name, "weights": "none", "image_size": None if options.native else small_size(name)}
+        given.update(chosen)
+        result = next((done for done in earlier if done["settings"] == given and not done["failure"]), None)
+        if result is None:
+            result = {
+                "model": name,
+                "settings": given,
+                **try_model(ModelSettings.model_validate(given), name),
+            }
+            with options.results.open("a") as file:
+                print(json.dumps(result), file=file)
+            print(f"{name}: {result['failure'] or 'verified'}", file=sys.stderr)
+        results.append(result)
+    print(table(results))
+    return any(result["failure"] for result in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

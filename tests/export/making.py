@@ -1,0 +1,40 @@
+"""Model folders made in this process, from a module in memory."""
+
+import torch
+
+from tests.support import CAT
+from torchcrate.builder.model import convert, formats
+from torchcrate.builder.model.result import Export
+from torchcrate.builder.model.sources.loaded import Loaded
+from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.serving import backends, selfcheck
+from torchcrate.serving.folder import ModelFolder, Weights
+
+RECIPE = Recipe((32, 48), (36, 54), "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+def make(path, module, task="classification", *, forward_args=None, **values):
+    settings = ModelSettings(**values)
+    formats.check(settings)
+    module = module.eval()
+    for parameter in module.parameters():
+        parameter.requires_grad_(False)
+    loaded = Loaded(module, task, RECIPE, None, Weights("test", "0" * 64), forward_args or {})
+    report = convert.write_folder(loaded, settings, "tiny", CAT.read_bytes(), ".png", path / "model")
+    return Export(ModelFolder.open(path / "model"), report)
+
+
+def verdict_of(folder, device="cpu", **options):
+    return selfcheck.check(backends.load(folder, device), folder, **options)
+
+
+def pictures(count):
+    return torch.randn(count, 3, *RECIPE.size, generator=torch.Generator().manual_seed(1))
+
+
+def line_of(marker, file):
+    """`file:line` of the line that ends in the comment `marker`."""
+    with open(file) as source:  # noqa: PTH123
+        number = next(n for n, line in enumerate(source, 1) if line.rstrip().endswith(f"# {marker}"))
+    return f"{file}:{number}\n"
