@@ -1,0 +1,112 @@
+"""One model, eager and in each format, timed on the same input."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torchcrate.builder import progress
+from torchcrate.builder.errors import TorchcrateError
+from torchcrate.builder.image.lock import Lock
+from torchcrate.builder.measure.axes import in_format
+from torchcrate.builder.measure.running import Subject
+from torchcrate.builder.measure.timing import Effort, Timing
+from torchcrate.builder.model import worker
+from torchcrate.builder.model.export import export_model
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.fields import size_text
+from torchcrate.serving import cpus
+from torchcrate.serving.errors import ServingError
+from torchcrate.serving.folder import ModelFolder
+
+RUNNING = "torchcrate.builder.measure.running"
+_DEFAULT_EFFORT = Effort(runs=20, seconds=1.0)
+_METHODS = {"trace": "traced", "script": "scripted"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """Memory is in bytes. `difference` is None where the outputs cannot be compared with eager's."""
+
+    variant: str
+    device: str
+    timing: Timing
+    memory: int
+    gpu_memory: int | None
+    difference: float | None
+
+
+@dataclass(frozen=True)
+class Bench:
+    artifact: str
+    method: str
+    model: str
+    image_size: str
+    batch_size: int
+    precision: str
+    threads: int
+    results: list[Result]
+    left_out: dict[str, str]
+
+
+def pinned_revisions(settings: Settings) -> Mapping[str, str]:
+    lock = Lock.read(settings.output.lock_file)
+    return lock.weights if lock else {}
+
+
+def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None) -> Bench:
+    """A failure in the first format is raised, as it is most likely the model's; later ones are reported."""
+    revisions = pinned_revisions(settings)
+    base = in_format(settings, formats[0])
+    first = export_model(base.model, revisions).folder
+    subjects, left_out = _saved(settings, formats, first, revisions)
+    subjects = {"eager": Subject(first, eager=base.model, revisions=dict(revisions)), **subjects}
+    memory: dict[str, tuple[int, int | None]] = {}
+    for name, subject in subjects.items():
+        try:
+            with progress.step(f"Measuring memory: {name}"):
+                memory[name] = worker.call(f"{RUNNING}:peak_memory", subject)
+        except (TorchcrateError, ServingError) as error:
+            if subject.eager:
+                raise
+            left_out[name] = str(error)
+    effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
+    timed = worker.call(f"{RUNNING}:race", {name: subjects[name] for name in memory}, effort)
+    results = [
+        Result(name, device, timing, *memory[name], error if math.isfinite(error) else None)
+        for name, (device, timing, error) in timed.items()
+    ]
+    info = first.info
+    if info.device == "gpu" and results[0].device == "cpu":
+        progress.warn("No GPU can be used here. These are the CPU's times, and say nothing about a GPU.")
+    facts = (info.name, size_text(info.recipe.size), info.batch_size, info.precision, cpus.available())
+    return Bench(str(first.model_file), info.method, *facts, results, left_out)
+
+
+def _saved(
+    settings: Settings, formats: Sequence[str], first: ModelFolder, revisions: Mapping[str, str]
+) -> tuple[dict[str, Subject], dict[str, str]]:
+    """Each file as it is, and each format as the server runs it; and why the rest cannot be had."""
+    subjects: dict[str, Subject] = {}
+    left_out: dict[str, str] = {}
+
+    def export(name: str, wanted: Settings) -> ModelFolder | None:
+        try:
+            return export_model(wanted.model, revisions).folder
+        except TorchcrateError as error:
+            left_out[name] = " ".join(error.problem.split())
+            return None
+
+    for format in formats:
+        folder = first if format == first.info.format else export(format, in_format(settings, format))
+        if folder is None:
+            continue
+        if folder.info.method in _METHODS and format == "torchscript":
+            for method, name in _METHODS.items():
+                wanted = in_format(settings, format, method=method)
+                if made := folder if method == folder.info.method else export(name, wanted):
+                    subjects[name] = Subject(made)
+        else:
+            subjects[format] = Subject(folder)
+        if "torch" in folder.info.requires:  # other runtimes optimise as they load
+            subjects[f"{format}, as served"] = Subject(folder, served=True)
+    return subjects, left_out

@@ -1,0 +1,153 @@
+"""The worker's side of `bench` and `tune`.
+
+NumPy and torch are imported late: after the server's thread settings, and torch not at all for ONNX.
+"""
+
+import json
+import re
+import resource
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchcrate.builder import progress
+from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
+from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.serving import backends, cpus
+from torchcrate.serving.errors import last_line
+from torchcrate.serving.folder import ModelFolder
+
+if TYPE_CHECKING:
+    from torchcrate.serving.backends.base import Batch, Model
+
+OUT_OF_MEMORY = "out of memory"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A saved model; with `eager`, the model that it was saved from. `served` adds the server's speed-ups."""
+
+    folder: ModelFolder
+    served: bool = False
+    eager: ModelSettings | None = None
+    revisions: Mapping[str, str] = field(default_factory=dict)
+
+
+def peak_memory(subject: Subject) -> tuple[int, int | None]:
+    """Bytes of this process and on the GPU, after loading and running nothing else."""
+    _limit_threads()
+    model, _ = _warm(subject)
+    on_gpu = None
+    if model.device == "cuda":
+        import torch
+
+        on_gpu = torch.cuda.max_memory_reserved()
+    try:  # Linux's ru_maxrss would start from the parent's peak
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024, on_gpu
+    except (OSError, IndexError):
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, on_gpu
+
+
+def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, tuple[str, Timing, float]]:
+    """Each subject's device, timing, and largest relative error against the fp32 eager model."""
+    _limit_threads()
+    from torchcrate.serving import selfcheck
+    from torchcrate.serving.comparison import compare
+
+    with progress.step("Warming up"):
+        warm = {name: _warm(subject) for name, subject in subjects.items()}
+    with progress.step("Timing"):
+        jobs = {name: partial(model.run, batch) for name, (model, batch) in warm.items()}
+        seconds = interleave(jobs, effort, synchroniser([model for model, _ in warm.values()]))
+    found = {}
+    for name, (model, batch) in warm.items():
+        folder = subjects[name].folder
+        _, expected = selfcheck.read_proof(folder)
+        tolerance = folder.info.tolerances[model.device]
+        gap = max(compare(row, expected, folder.info.task, tolerance) for row in model.run(batch))
+        found[name] = (model.device_name, Timing.of(seconds[name], len(batch)), gap.error)
+    return found
+
+
+def sweep(folder: ModelFolder, sizes: Sequence[int], limit_ms: float, effort: Effort, journal: Path) -> None:
+    """Check and time rising batch sizes as the server would run them, while a larger one could still do.
+
+    Each is a line of `journal`, which outlives a process that is killed for its memory.
+    """
+    _limit_threads()
+    from torchcrate.serving import startup
+
+    loaded = backends.load(folder, "auto", cpus.available())
+    for size in sizes:
+        timing = problem = None
+        with progress.step(f"Timing {folder.info.format}, {folder.info.precision}, batch {size}"):
+            try:
+                model = startup.prove(loaded, folder, [size]).model
+                jobs = {"": partial(model.run, sample_batch(folder, size))}
+                timing = Timing.of(interleave(jobs, effort, synchroniser([model]))[""], size)
+            except Exception as error:
+                problem = OUT_OF_MEMORY if is_out_of_memory(error) else last_line(error)
+        with journal.open("a") as file:
+            file.write(json.dumps({"timing": timing and asdict(timing), "problem": problem}) + "\n")
+        if problem == OUT_OF_MEMORY or (timing and timing.median_ms > limit_ms):
+            return
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """In the words of CUDA, torch's CPU allocator, ONNX Runtime, NumPy and `worker.call`."""
+    words = (
+        r"out of memory|(can't|cannot|failed to|unable to) allocate|bad_alloc|enough memory|want of memory"
+    )
+    return isinstance(error, MemoryError) or re.search(words, str(error), re.IGNORECASE) is not None
+
+
+def synchroniser(models: Sequence["Model"]) -> Callable[[], None]:
+    if all(model.device == "cpu" for model in models):
+        return lambda: None
+    import torch
+
+    return torch.cuda.synchronize
+
+
+def sample_batch(folder: ModelFolder, size: int) -> "Batch":
+    from torchcrate.serving import selfcheck
+
+    sample, _ = selfcheck.read_proof(folder)
+    return sample.array[None].repeat(size, axis=0)
+
+
+def _limit_threads() -> None:
+    cpus.limit_libraries(cpus.available())
+
+
+def _warm(subject: Subject) -> tuple["Model", "Batch"]:
+    from torchcrate.serving import startup
+
+    folder, size = subject.folder, subject.folder.info.batch_size
+    if subject.eager:
+        model = _eager(subject.eager, subject.revisions)
+    else:
+        model = backends.load(folder, "auto", cpus.available())
+    batch = sample_batch(folder, size)
+    if subject.served:
+        return startup.prove(model, folder, [size]).model, batch
+    for _ in range(WARM_UP_RUNS):
+        model.run(batch)
+    return model, batch
+
+
+def _eager(settings: ModelSettings, revisions: Mapping[str, str]) -> "Model":
+    from torchcrate.builder.model.sources.load import load
+    from torchcrate.serving import devices
+    from torchcrate.serving.backends._torch import DTYPES, TorchModel
+
+    loaded = load(settings, revisions)
+    device, dtype = devices.choose("auto", settings.device), DTYPES[settings.precision]
+    module: Any = loaded.module.to(device)
+    if settings.precision != "fp32":
+        module.to(dtype)
+    return TorchModel(partial(module, **loaded.forward_args), device, loaded.task, dtype, loaded.takes_list)

@@ -1,0 +1,176 @@
+"""The batch size, precision and format with the most images a second under a latency limit."""
+
+import json
+import shlex
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torchcrate.builder import output, pipeline, progress
+from torchcrate.builder.errors import StepError, TorchcrateError
+from torchcrate.builder.measure import axes
+from torchcrate.builder.measure.bench import RUNNING, pinned_revisions
+from torchcrate.builder.measure.running import OUT_OF_MEMORY, is_out_of_memory
+from torchcrate.builder.measure.timing import Effort, Timing
+from torchcrate.builder.model import worker
+from torchcrate.builder.model.export import export_model
+from torchcrate.builder.model.result import Export
+from torchcrate.builder.process import redact
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.fields import size_text
+from torchcrate.serving.errors import ServingError
+from torchcrate.serving.folder import ModelFolder
+
+_DEFAULT_EFFORT = Effort(runs=5, seconds=1.0)
+
+
+@dataclass(frozen=True)
+class Space:
+    """What to try. An empty axis gets the values that suit the device."""
+
+    batch_sizes: tuple[int, ...] = ()
+    precisions: tuple[str, ...] = ()
+    formats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    format: str
+    precision: str
+    batch_size: int
+    timing: Timing | None = None
+    dropped: str | None = None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`changes` are the settings of the `best` trial, and `command` builds its image."""
+
+    model: str
+    image_size: str
+    device: str
+    max_latency_ms: float
+    trials: list[Trial]
+    best: Trial | None = None
+    changes: dict[str, str] = field(default_factory=dict)
+    command: str | None = None
+    artifact: str | None = None
+    method: str | None = None
+
+
+def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None = None) -> Tuning:
+    output.check(settings.output.out_dir)
+    revisions = pinned_revisions(settings)
+
+    def variant(format: str, precision: str, batch_size: int = 1) -> Settings:
+        return axes.in_format(settings, format, precision=precision, batch_size=batch_size)
+
+    # The plainest export. If this fails, the fault is the model's, and no sweep would help.
+    plain = export_model(variant("torchscript", "fp32").model, revisions)
+    on_gpu = plain.report["device"] == "cuda"
+    if settings.model.device == "gpu" and not on_gpu:
+        progress.warn("No GPU can be used here. This tunes for the CPU, and says nothing about a GPU.")
+    effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
+    sizes = sorted(space.batch_sizes) or [2**power for power in range(8 if on_gpu else 5)]
+    trials: list[Trial] = []
+    for format, precision in _pairs(space, on_gpu):
+        wanted = [Trial(format, precision, size) for size in sizes]
+        try:
+            folder = export_model(variant(format, precision).model, revisions).folder
+        except TorchcrateError as error:
+            trials += [replace(trial, dropped=_reason(error)) for trial in wanted]
+        else:
+            trials += _sweep(folder, wanted, limit_ms, effort)
+
+    def verify(trial: Trial) -> Export:
+        with progress.step(f"Verifying {trial.format}, {trial.precision}, batch {trial.batch_size}"):
+            return pipeline.export(variant(trial.format, trial.precision, trial.batch_size))
+
+    trials, winner = choose(trials, limit_ms, verify)
+    info = plain.folder.info
+    tuning = Tuning(info.name, size_text(info.recipe.size), plain.report["device_name"], limit_ms, trials)
+    if winner is None:
+        return tuning
+    best, exported = winner
+    built = variant(best.format, best.precision, best.batch_size).model
+    implied = [key for key in ("device", "method") if getattr(built, key) != getattr(settings.model, key)]
+    changes = {key: str(getattr(built, key)) for key in ("batch_size", "precision", "format", *implied)}
+    return replace(
+        tuning,
+        best=best,
+        changes=changes,
+        command=make_line(settings, changes),
+        artifact=str(output.artifact_path(settings.output.out_dir, exported)),
+        method=exported.folder.info.method,
+    )
+
+
+def _pairs(space: Space, on_gpu: bool) -> Iterator[tuple[str, str]]:
+    """Unless it is asked for, ONNX is tried only where it works: on the CPU, in fp32."""
+    precisions = space.precisions or (("fp32", "fp16", "bf16") if on_gpu else ("fp32", "bf16"))
+    for format in space.formats or [name for name in axes.FORMATS if not (on_gpu and name == "onnx")]:
+        only_fp32 = format == "onnx" and not space.precisions
+        yield from ((format, precision) for precision in (["fp32"] if only_fp32 else precisions))
+
+
+def _sweep(folder: ModelFolder, wanted: Sequence[Trial], limit_ms: float, effort: Effort) -> list[Trial]:
+    sizes = [trial.batch_size for trial in wanted]
+    with tempfile.TemporaryDirectory(prefix="torchcrate-") as scratch:
+        journal = Path(scratch, "journal")
+        journal.touch()
+        death = []
+        try:
+            worker.call(f"{RUNNING}:sweep", folder, sizes, limit_ms, effort, journal)
+        except (TorchcrateError, ServingError) as error:
+            death = [{"timing": None, "problem": _reason(error)}]
+        lines = [*map(json.loads, journal.read_text().splitlines()), *death]
+    tried = [
+        replace(trial, timing=line["timing"] and Timing(**line["timing"]), dropped=line["problem"])
+        for trial, line in zip(wanted, lines, strict=False)
+    ]
+    last = tried[-1]
+    why = f"not tried: batch {last.batch_size} {'is too slow' if last.timing else 'failed'}"
+    return [*tried, *(replace(trial, dropped=why) for trial in wanted[len(tried) :])]
+
+
+def _reason(error: Exception) -> str:
+    problem = error.problem if isinstance(error, TorchcrateError) else str(error)
+    return OUT_OF_MEMORY if is_out_of_memory(error) else " ".join(problem.split())
+
+
+def choose(
+    trials: Sequence[Trial], limit_ms: float, verify: Callable[[Trial], Export]
+) -> tuple[list[Trial], tuple[Trial, Export] | None]:
+    """The trials with those that cannot win marked, and the fastest that passes a full export of its own."""
+    marked = [
+        replace(trial, dropped="over the latency limit")
+        if trial.timing and trial.timing.p99_ms > limit_ms
+        else trial
+        for trial in trials
+    ]
+    rates = {i: t.timing.images_per_second for i, t in enumerate(marked) if t.timing and not t.dropped}
+    for index in sorted(rates, key=lambda index: -rates[index]):
+        try:
+            return marked, (marked[index], verify(marked[index]))
+        except StepError as error:
+            marked[index] = replace(marked[index], dropped=_reason(error))
+    return marked, None
+
+
+def make_line(settings: Settings, changes: dict[str, str]) -> str:
+    values = dict(item.split("=", 1) for item in settings.typed) | {k.upper(): v for k, v in changes.items()}
+    return " ".join(["make image", *(f"{key}={shlex.quote(redact(value))}" for key, value in values.items())])
+
+
+def nothing_fits(tuning: Tuning) -> StepError:
+    latencies = [trial.timing.p99_ms for trial in tuning.trials if trial.timing]
+    if latencies and min(latencies) > tuning.max_latency_ms:
+        return StepError(
+            f"Nothing is within {tuning.max_latency_ms:g} ms: the lowest p99 is {min(latencies):.2f} ms.",
+            "Raise MAX_LATENCY_MS (--max-latency-ms), or use a smaller IMAGE_SIZE or model.",
+        )
+    return StepError(
+        "Every trial was dropped, each for the reason beside it.",
+        "Try another BATCH_SIZE, PRECISION or FORMAT.",
+    )
