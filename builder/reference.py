@@ -1,6 +1,7 @@
 """Image references: `[host/]repository[:tag][@digest]`, by the distribution project's grammar."""
 
 import hashlib
+import ipaddress
 import re
 from dataclasses import dataclass
 from typing import Self
@@ -8,11 +9,26 @@ from typing import Self
 TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 DOCKER_HUB = "docker.io"
 _LABEL = r"[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*"
-_HOST = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::[0-9]{{1,5}})?"
+_HOST = re.compile(
+    rf"(?:(?P<name>{_LABEL}(?:\.{_LABEL})*)|\[(?P<ipv6>[0-9A-Fa-f:]+)\])(?::(?P<port>[0-9]{{1,5}}))?"
+)
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _PATH = re.compile(
     rf"(?P<repository>{_COMPONENT}(?:/{_COMPONENT})*)(?::(?P<tag>{TAG}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?"
 )
+
+
+def _is_host(text: str) -> bool:
+    """The grammar alone would let through ports, labels and IPv6 addresses that cannot exist."""
+    if not (match := _HOST.fullmatch(text)) or not 0 < int(match["port"] or 1) < 1 << 16:
+        return False
+    if match["name"]:
+        return all(len(label) <= 63 for label in match["name"].split("."))
+    try:
+        ipaddress.IPv6Address(match["ipv6"])
+    except ValueError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,9 @@ class Reference:
         first, slash, rest = text.partition("/")
         has_host = bool(slash) and (first == "localhost" or re.search("[.:A-Z]", first) is not None)
         match = _PATH.fullmatch(rest if has_host else text)
-        if not match or (has_host and not re.fullmatch(_HOST, first)):
+        if has_host and not _is_host(first):
+            raise ValueError("Give the registry as host[:port], such as ghcr.io or localhost:5000.")
+        if not match:
             raise ValueError(
                 "Give an image as [host/]repository[:tag][@sha256:...], with the repository in lower case."
             )

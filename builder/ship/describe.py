@@ -91,7 +91,8 @@ def _checks(found: Inspection) -> Iterator[Row]:
         margin = _margin(export["error"], export["tolerance"])
         yield "Export check", f"matches the eager model on {export['device']}{margin}"
     if accuracy := report.get("accuracy"):
-        yield "Accuracy", ", ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in accuracy.items())
+        least = "" if accuracy["minimum"] is None else f", at least {accuracy['minimum']:.1%} required"
+        yield "Accuracy", f"{accuracy['accuracy']:.1%} ({accuracy['correct']} of {accuracy['total']}){least}"
     if smoke := found.smoke:
         device = f"{smoke.device} ({smoke.device_name})" if smoke.device_name else smoke.device
         verdict = "passed" if smoke.passed else "FAILED"

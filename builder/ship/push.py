@@ -4,20 +4,22 @@ from torchcrate.builder import cache, pipeline, progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.result import Image
 from torchcrate.builder.model.naming import model_name
+from torchcrate.builder.model.result import Export
 from torchcrate.builder.reference import Reference, repository_name
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.ship import guard
 from torchcrate.builder.ship.publish import Pushed, by_digest, direct_content, publish
 from torchcrate.builder.ship.registry import client, forecast
 from torchcrate.builder.ship.registry.client import Repository
+from torchcrate.builder.ship.registry.credentials import canonical_host
 from torchcrate.builder.ship.signing import Signer
 
 __all__ = ["Pushed", "image_to_ship", "planned", "push", "registry_of"]
 
 
-def push(settings: Settings) -> Pushed:
+def push(settings: Settings, exported: Export | None = None) -> Pushed:
     """Build if needed, and push. Whatever can refuse the push is asked before the build."""
-    target = _target(settings)
+    target = _target(settings, exported)
     pipeline.check_image_settings(settings)
     signer = Signer.of(settings.push)
     if target.host is None:
@@ -26,7 +28,7 @@ def push(settings: Settings) -> Pushed:
         )
     with client.connect(target, settings.push, writing=True) as repository:
         _check_access(repository)
-        pushed = publish(image_to_ship(settings), repository, signer)
+        pushed = publish(image_to_ship(settings, exported), repository, signer)
     cache.remember("pushed-repositories", cache.key_of(repository.name), True)
     return pushed
 
@@ -37,18 +39,21 @@ def planned(settings: Settings) -> Pushed:
     image = image_to_ship(settings)
     if not (digest := forecast.pushed_digest(name, image.id)):
         if not (content := direct_content(image, settings.push)):
-            raise InputError(f"The engine pushes {image.reference}, so it has no digest until it is pushed.")
+            raise InputError(
+                f"The engine pushes {image.reference}, so it has no digest until it is pushed.",
+                "Run `torchcrate push`, then give the reference that it prints to `torchcrate manifests --image`.",
+            )
         digest = forecast.digest(name, content)
     return Pushed(by_digest(image, digest), image)
 
 
-def image_to_ship(settings: Settings) -> Image:
+def image_to_ship(settings: Settings, exported: Export | None = None) -> Image:
     """The verified image, unless building it would replace one of other weights."""
     pipeline.check_image_settings(settings)
-    export = pipeline.verified_export(settings)
+    exported = exported or pipeline.verified_export(settings)
     if not settings.push.replace:
-        guard.refuse_other_model(pipeline.image_reference(settings, export), export)
-    return pipeline.image(settings, export)
+        guard.refuse_other_model(pipeline.image_reference(settings, exported), exported)
+    return pipeline.image(settings, exported)
 
 
 def registry_of(settings: Settings) -> str:
@@ -61,12 +66,21 @@ def registry_of(settings: Settings) -> str:
     return settings.image.registry
 
 
-def _target(settings: Settings) -> Reference:
-    name = f"{registry_of(settings)}/{repository_name(model_name(settings.model))}"
+def _target(settings: Settings, exported: Export | None = None) -> Reference:
+    registry = registry_of(settings)
+    model = exported.folder.info.name if exported else model_name(settings.model)
+    name = f"{registry}/{repository_name(model)}"
     try:
-        return Reference.parse(name)
+        target = Reference.parse(name)
     except ValueError as error:
         raise InputError(f"{name} cannot be an image's name.", str(error)) from error
+    for source in map(Reference.parse, settings.push.mount_from):
+        if source.host and canonical_host(source.host) != canonical_host(target.host):
+            raise InputError(
+                f"MOUNT_FROM={source} is in another registry than {target}.",
+                "Layers are mounted only within one registry. Name a repository in it.",
+            )
+    return target
 
 
 def _check_access(repository: Repository) -> None:

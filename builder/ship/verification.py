@@ -11,11 +11,12 @@ MEDIA_TYPE = "application/vnd.torchcrate.verification.v1+json"
 
 # The rest of the export's report may hold timings, and paths on the builder's machine.
 _EXPORT_FIELDS = ("device", "error", "tolerance", "prediction")
+_ACCURACY_FIELDS = ("accuracy", "correct", "total", "minimum")
 
 
 def report(image: Image, digest: str) -> dict[str, Any]:
     info, checks = image.export.folder.info, image.export.report
-    accuracy = checks.get("accuracy") or {}
+    accuracy = checks.get("accuracy")
     return {
         "torchcrate": __version__,
         "image": digest,
@@ -23,8 +24,7 @@ def report(image: Image, digest: str) -> dict[str, Any]:
         "method": info.method,
         "weights": asdict(info.weights),
         "export": {name: checks.get(name) for name in _EXPORT_FIELDS},
-        "accuracy": {name: value for name, value in accuracy.items() if isinstance(value, int | float)}
-        or None,
+        "accuracy": {name: accuracy[name] for name in _ACCURACY_FIELDS} if accuracy else None,
         "smoke": asdict(image.smoke),
     }
 

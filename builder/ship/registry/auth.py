@@ -11,7 +11,7 @@ import httpx
 from torchcrate.builder.ship.registry import credentials, failures
 from torchcrate.builder.ship.registry.credentials import Login
 from torchcrate.builder.ship.registry.oci import MALFORMED
-from torchcrate.builder.ship.registry.transport import Transport, origin
+from torchcrate.builder.ship.registry.transport import Transport, address, origin
 
 Scopes = tuple[str, ...]
 
@@ -68,7 +68,7 @@ class Authenticator:
         host = self._transport.host
         asked_at = time.time()
         try:
-            response = self._ask(httpx.URL(self._parameters["realm"]), scopes)
+            response = self._ask(address(self._parameters["realm"]), scopes)
             if not response.is_success:
                 raise self._refusal(response)
             answer = response.json()
@@ -76,7 +76,7 @@ class Authenticator:
             if not re.fullmatch("[!-~]+", value):
                 raise ValueError("not a header's value")
             seconds = float(answer.get("expires_in") or _DEFAULT_TOKEN_SECONDS)
-        except (*MALFORMED, httpx.InvalidURL):
+        except MALFORMED:
             raise failures.RegistryError(
                 f"The token service of {host} gave no token.", "Check the registry's authentication settings."
             ) from None

@@ -16,7 +16,7 @@ from torchcrate.builder.ship.registry.auth import Authenticator, Scopes
 from torchcrate.builder.ship.registry.credentials import canonical_host
 from torchcrate.builder.ship.registry.failures import RegistryError
 from torchcrate.builder.ship.registry.oci import Blob, Manifest
-from torchcrate.builder.ship.registry.transport import Body, Transport, location, origin
+from torchcrate.builder.ship.registry.transport import Body, Transport, address, location, origin
 
 T = TypeVar("T")
 
@@ -192,8 +192,8 @@ class Repository:
                 items += response.json()[key] or []
                 if "next" not in response.links:
                     break
-                url = response.url.join(response.links["next"]["url"])
-            except (*oci.MALFORMED, httpx.InvalidURL):
+                url = address(response.links["next"]["url"], response.url)
+            except oci.MALFORMED:
                 return items or None
         return items
 

@@ -33,6 +33,17 @@ def is_loopback(hostname: str) -> bool:
         return hostname == "localhost"
 
 
+def address(text: str, base: httpx.URL | None = None) -> httpx.URL:
+    """Raises ValueError for what httpx or the socket would only trip over later."""
+    try:
+        url = base.join(text) if base else httpx.URL(text)
+    except httpx.InvalidURL as error:
+        raise ValueError(str(error)) from error
+    if not url.host or not url.raw_host.decode().encode("idna") or not 0 < (url.port or 1) < 1 << 16:
+        raise ValueError("no host, or no such port")
+    return url
+
+
 def origin(url: httpx.URL) -> tuple[str, str, int | None]:
     return url.scheme, url.host, url.port
 
@@ -74,8 +85,8 @@ class Transport:
         self.host = host
         self._plain_http = settings.plain_http
         try:
-            self.url = httpx.URL(f"https://{'registry-1.docker.io' if host == DOCKER_HUB else host}")
-        except httpx.InvalidURL as error:
+            self.url = address(f"https://{'registry-1.docker.io' if host == DOCKER_HUB else host}")
+        except ValueError as error:
             raise InputError(f"{host} is not an address: {error}.", "Give host[:port].") from error
         self._on_loopback = is_loopback(self.url.host)
         tls = _tls(host, settings)
@@ -200,8 +211,8 @@ def _read(response: httpx.Response) -> bytes:
 
 def location(response: httpx.Response) -> httpx.URL:
     try:
-        return response.url.join(response.headers["Location"])
-    except (KeyError, ValueError, httpx.InvalidURL) as error:
+        return address(response.headers["Location"], response.url)
+    except (KeyError, ValueError) as error:
         raise RegistryError(
             f"{response.url.host} answered {response.status_code} without a usable Location.",
             "Check the proxy before the registry.",

@@ -1,0 +1,78 @@
+import itertools
+import uuid
+
+import pytest
+
+from tests.registry.proxy import Proxy, TokenService
+from tests.registry.servers import docker_registry
+from torchcrate.builder.ship.registry import failures
+
+
+@pytest.fixture(scope="session")
+def open_registry(tmp_path_factory):
+    with docker_registry(tmp_path_factory.mktemp("open")) as registry:
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def secured_registry(tmp_path_factory):
+    with docker_registry(tmp_path_factory.mktemp("secured"), tls=True, password=True) as registry:
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def _token_servers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokens")
+    with (
+        TokenService(folder).running() as tokens,
+        docker_registry(folder, auth=tokens.configuration) as registry,
+    ):
+        yield tokens, registry
+
+
+@pytest.fixture
+def tokens(_token_servers):
+    _token_servers[0].reset()
+    return _token_servers[0]
+
+
+@pytest.fixture
+def proxy(open_registry):
+    with Proxy(open_registry.host).running() as running:
+        yield running
+
+
+@pytest.fixture
+def token_proxy(_token_servers):
+    with Proxy(_token_servers[1].host).running() as running:
+        yield running
+
+
+@pytest.fixture
+def team():
+    """A path in the shared registries that no other test uses."""
+    return f"team-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def new_machine(tmp_path, monkeypatch):
+    """Call it to lose the cache."""
+    numbers = itertools.count()
+    return lambda: monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / f"cache-{next(numbers)}"))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch, new_machine):
+    """A user with no login, no certificates, no proxy and an empty cache, who does not wait between tries."""
+    folder = tmp_path / "höme dir"
+    (folder / "run").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder / "run"))
+    for name in ("DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    monkeypatch.setattr(failures, "FIRST_PAUSE_SECONDS", 0.001)
+    new_machine()
+    return folder
