@@ -41,7 +41,7 @@ def gate(export: Export, settings: GateSettings) -> dict[str, Any] | None:
         raise StepError(
             f"The accuracy on {root} is {_percent(correct / total)} ({correct} of {total}), "
             f"below MIN_ACCURACY={minimum:g}. Nothing was tagged or pushed.",
-            "Check the order of LABELS, and that IMAGE_SIZE, RESIZE, MEAN and STD are those of your training.",
+            "Check the order of LABELS, and that IMAGE_SIZE, RESIZE, MEAN and STD match your training.",
         )
     return {
         "accuracy": correct / total,

@@ -108,7 +108,7 @@ def _finished(
     if not draft.is_certain and (assumption := recipes.assumption(recipe, settings)):
         draft.notes.append(assumption)
     if isinstance(weights, spec.Random):
-        changed = enliven(run, size, is_detector=detectors.recipe_of(module) is not None)
+        changed = enliven(run, recipe, is_detector=detectors.recipe_of(module) is not None)
         if changed or draft.source == "none":
             draft.source = "none"
             draft.notes.append("The weights are random: the predictions mean nothing.")

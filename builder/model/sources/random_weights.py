@@ -5,33 +5,39 @@ of such outputs would pass whatever went wrong, so the layers are rescaled until
 """
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchcrate.builder.model.sources.probe import Runner, tensors_in
+from torchcrate.preprocessing.pipeline import prepare
+from torchcrate.preprocessing.recipe import Recipe
 
+_CAT = Path(__file__).parents[1] / "sample" / "cat.png"
 _LAYERS = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
 _LEAST_CHANGE = 0.02
 _SANE_PEAKS = (1e-2, 1e3)
+# At this size SiLU acts much like ReLU. Near 1, each would amplify a difference in pictures' contrast.
+_SIZE_BEFORE_SWISH = 8
 
 
-def enliven(run: Runner, size: tuple[int, int], is_detector: bool) -> bool:
+def enliven(run: Runner, recipe: Recipe, is_detector: bool) -> bool:
     """Returns whether any weight was changed."""
-    pictures = _pictures(size)
+    pictures = _pictures(recipe)
     # An untrained detector's scores all lie close to its prior, and so does its threshold.
     if not is_detector and _responds(run(pictures[:1]), run(pictures[1:])):
         return False
-    _rescale(run, pictures[:1] if is_detector else pictures)
+    _rescale(run, pictures[:1])
     return True
 
 
-def _pictures(size: tuple[int, int]) -> Tensor:
-    """Patches of colour under some noise: pooling would average pure noise to one value."""
-    generator = torch.Generator().manual_seed(0)
-    patches = torch.randn(2, 3, 4, 4, generator=generator)
-    return nn.functional.interpolate(patches, size) + torch.randn(2, 3, *size, generator=generator) / 2
+def _pictures(recipe: Recipe) -> Tensor:
+    """A photograph, and the same upside down, in other colours and under noise."""
+    cat = torch.from_numpy(prepare(_CAT.read_bytes(), recipe).array)
+    noise = torch.randn(cat.shape, generator=torch.Generator().manual_seed(0))
+    return torch.stack([cat, cat.flip(0, 1) + noise * cat.std() / 2])
 
 
 def _responds(first: Any, second: Any) -> bool:
@@ -47,17 +53,20 @@ def _responds(first: Any, second: Any) -> bool:
 
 
 def _rescale(run: Runner, pictures: Tensor) -> None:
-    """Give each layer an output of about unit size, in the order that they run."""
+    """Give each layer an output of a set size, in the order that they run."""
     generator = torch.Generator().manual_seed(0)
     done: set[nn.Module] = set()
+    has_swish = any(isinstance(part, nn.SiLU | nn.Hardswish) for part in run.module.modules())
+    hidden_size = _SIZE_BEFORE_SWISH if has_swish else 1
 
     def scale(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         size = float(output.double().square().mean().sqrt())
         if layer in done or not 0 < size < math.inf:
             return output
         done.add(layer)
+        wanted = hidden_size if layer.bias is None else 1  # heads and gates have a bias
         # A power of two is exact, and the same on every CPU and thread count.
-        factor = 2.0 ** -round(math.log2(size))
+        factor = 2.0 ** round(math.log2(wanted / size))
         layer.get_parameter("weight").mul_(factor)
         return output * factor
 
