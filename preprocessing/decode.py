@@ -3,7 +3,8 @@
 import io
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
@@ -28,26 +29,41 @@ _TURNS = {
 def decode(
     data: bytes, limits: Limits = DEFAULT_LIMITS, announce: Callable[[int, int], object] | None = None
 ) -> Image.Image:
-    """The first frame, upright, in RGB. `announce` gets the stored width and height before pixels are read."""
-    failure: Exception | None = None
+    """The first frame, upright, in RGB. `announce` gets the width and height before pixels are read."""
+    reason = ""
     for candidate in itertools.chain([data], metadata.stripped(data)):
         try:
-            picture = _open(candidate, limits)
+            with _decoder_errors():
+                picture = _open(candidate, limits)
             if announce:
                 announce(*picture.size)
                 announce = None
-            picture.load()
-            turn = _turn(picture)
-            # Rebinding frees each stage's pixels as soon as the next exists.
-            picture = colour.to_rgb(picture)
-            return picture if turn is None else picture.transpose(turn)
-        except (PictureError, MemoryError):
-            raise
-        except Exception as error:  # decoders raise a dozen types on damaged files
-            failure = failure or error.with_traceback(None)
-    if isinstance(failure, UnidentifiedImageError) or not formats.is_listed(data):
-        raise PictureError(formats.why_unopened(data))
-    raise PictureError(f"The picture is damaged or cut short: {failure}.")
+            with _decoder_errors():
+                picture.load()
+                turn = _turn(picture)
+                # Rebinding frees each stage's pixels as soon as the next exists.
+                picture = colour.to_rgb(picture)
+                return picture if turn is None else picture.transpose(turn)
+        except _Unreadable as error:
+            reason = reason or str(error)
+    if reason and formats.is_listed(data):
+        raise PictureError(f"The picture is damaged or cut short: {reason}.")
+    raise PictureError(formats.why_unopened(data))
+
+
+class _Unreadable(Exception):
+    """Holds the decoder's own words, if it has any of use."""
+
+
+@contextmanager
+def _decoder_errors() -> Iterator[None]:
+    """Decoders raise a dozen types of error on damaged files."""
+    try:
+        yield
+    except (PictureError, MemoryError):
+        raise
+    except Exception as error:
+        raise _Unreadable("" if isinstance(error, UnidentifiedImageError) else str(error)[:200]) from None
 
 
 def _open(data: bytes, limits: Limits) -> Image.Image:

@@ -14,7 +14,7 @@ from torchcrate.preprocessing.geometry import Layout, lay_out
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.preprocessing.recipe import Placement, Recipe
 
-# Pillow holds 4 bytes a pixel. The costliest decoders (WebP, AVIF) hold four such copies and their own planes.
+# Pillow holds 4 bytes a pixel. The costliest decoders (WebP, AVIF) hold four copies and their own planes.
 _DECODING_BYTES_A_PIXEL = 20
 
 

@@ -1,4 +1,4 @@
-"""Dynamic batching: what arrives while the model is busy forms its next batch, so nothing waits for a timer."""
+"""Dynamic batching: what arrives while the model is busy forms its next batch. There is no timer."""
 
 import logging
 import threading

@@ -86,7 +86,7 @@ def _fail(error: Exception) -> NoReturn:
     reason = str(error) if expected else last_line(error)
     logs.event("failed", logging.ERROR, None if expected else error, reason=reason)
     # Kubernetes shows this file in the pod's status. Elsewhere it does not exist, and is not made.
-    with suppress(OSError), open(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+    with suppress(OSError), os.fdopen(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "wb") as file:
         file.write(reason.encode(errors="replace"))
     _leave(1)
 

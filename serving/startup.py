@@ -24,7 +24,7 @@ class Proven:
 def prove(
     model: Model, folder: ModelFolder, sizes: Sequence[int], wanted: Sequence[str] = ("default",)
 ) -> Proven:
-    """Keep each of the `wanted` speed-ups that passes the self-check at every batch size, which warms them."""
+    """Keep each `wanted` speed-up that passes the self-check. Checking each batch size also warms it."""
     speed_ups = _chosen(model.speed_ups(), wanted)
     try:
         # Nearly always they all pass, and then a single check is enough.

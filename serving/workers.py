@@ -36,8 +36,8 @@ class Workers:
             if size > self._memory:
                 raise RequestError(
                     413,
-                    f"Decoding this could take {size // MIB + 1} MiB, and the limit is {self._memory // MIB} MiB "
-                    "(TORCHCRATE_DECODE_MEMORY_MB). Send something smaller.",
+                    f"Decoding this could take {size // MIB + 1} MiB, and the limit is "
+                    f"{self._memory // MIB} MiB (TORCHCRATE_DECODE_MEMORY_MB). Send something smaller.",
                 )
             # The turnstile keeps a stream of small jobs from starving a large one.
             with self._turnstile, self._freed:

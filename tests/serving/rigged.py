@@ -1,0 +1,40 @@
+"""The real server and model, with switches: files in the folder that SWITCHES names.
+
+While `hold-load` or `hold-run` exists, that step waits, so that a test need not race it. `lose-device` stands
+in for a GPU that has fallen off the bus.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from torchcrate.serving import main
+from torchcrate.serving.backends import onnx
+
+SWITCHES = Path(os.environ["SWITCHES"])
+
+
+def wait_at(step):
+    while (SWITCHES / f"hold-{step}").exists():
+        (SWITCHES / f"held-{step}").touch()
+        time.sleep(0.005)
+
+
+class Rigged(onnx.OnnxModel):
+    def run(self, batch):
+        wait_at("run")
+        if not self.healthy():
+            raise RuntimeError("CUDA error: unspecified launch failure")
+        return super().run(batch)
+
+    def healthy(self):
+        return not (SWITCHES / "lose-device").exists()
+
+
+def load(*arguments, real=onnx.load):
+    wait_at("load")
+    return Rigged(**vars(real(*arguments)))
+
+
+onnx.load = load
+main.main()

@@ -1,0 +1,103 @@
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.serving.process import PATIENCE
+from torchcrate.serving.batcher import Batcher, batch_sizes
+
+
+class Doubler:
+    """Fails on any batch with a negative number."""
+
+    def __init__(self):
+        self.batches = []
+
+    def run(self, batch):
+        self.batches.append(batch.tolist())
+        if (batch < 0).any():
+            raise ValueError("negative")
+        return [{"twice": 2 * number} for number in batch]
+
+    def healthy(self):
+        return True
+
+
+def new_batcher(largest):
+    return Batcher(largest, lambda size, seconds: None)
+
+
+def run_to_the_end(batcher):
+    batcher.close()
+    batcher.run(model := Doubler())
+    return model.batches
+
+
+@pytest.mark.parametrize(("largest", "sizes"), [(1, [1]), (6, [1, 2, 4, 6]), (8, [1, 2, 4, 8])])
+def test_few_shapes_need_warming(largest, sizes):
+    assert batch_sizes(largest) == sizes
+
+
+@given(st.integers(1, 12), st.lists(st.sampled_from(["good", "good", "bad", "cancelled"]), max_size=40))
+def test_each_row_gets_its_own_outcome_from_a_warm_shape(largest, fates):
+    batcher = new_batcher(largest)
+    numbers = [-n if fate == "bad" else n for n, fate in enumerate(fates, 1)]
+    futures = batcher.submit(np.array(numbers))
+    for future, fate in zip(futures, fates, strict=True):
+        if fate == "cancelled":
+            future.cancel()
+    batches = run_to_the_end(batcher)
+    assert {len(batch) for batch in batches} <= set(batcher.sizes)
+    for number, future, fate in zip(numbers, futures, fates, strict=True):
+        if fate == "good":
+            assert future.result(0) == {"twice": 2 * number}
+        elif fate == "bad":
+            assert future.exception(0).status == 500
+        else:
+            assert not any(number in batch for batch in batches)
+
+
+@given(st.integers(1, 12), st.integers(0, 40))
+def test_rows_run_once_in_order_and_in_full_batches(largest, count):
+    batcher = new_batcher(largest)
+    batcher.submit(np.arange(count))
+    batches = run_to_the_end(batcher)
+    assert [number for batch in batches for number in batch] == list(range(count))
+    assert all(len(batch) == largest for batch in batches[: count // largest])
+
+
+@given(st.integers(1, 8), st.lists(st.integers(1, 5), min_size=1, max_size=12))
+def test_threads_that_submit_while_it_runs_get_their_own_rows(largest, lengths):
+    batcher = new_batcher(largest)
+    runner = threading.Thread(target=batcher.run, args=[Doubler()], daemon=True)
+    runner.start()
+    requests = [100 * n + np.arange(length) for n, length in enumerate(lengths)]
+    with ThreadPoolExecutor(4) as pool:
+        submitted = list(pool.map(batcher.submit, requests))
+    for rows, futures in zip(requests, submitted, strict=True):
+        assert [future.result(PATIENCE)["twice"] for future in futures] == (2 * rows).tolist()
+    batcher.close()
+    runner.join()
+
+
+def test_a_lone_row_runs_without_any_wait(monkeypatch):
+    batcher = new_batcher(8)
+    monkeypatch.setattr(threading.Condition, "wait", lambda *_: pytest.fail("it waited for company"))
+    (future,) = batcher.submit(np.array([1]))
+    future.add_done_callback(lambda _: batcher.close())
+    batcher.run(model := Doubler())
+    assert model.batches == [[1]]
+
+
+def test_a_cancelled_row_frees_its_memory_at_once():
+    batcher, inputs = new_batcher(1), np.zeros((1, 3))
+    (future,) = batcher.submit(inputs)
+    watched = weakref.ref(inputs)
+    del inputs
+    assert watched() is not None
+    future.cancel()
+    assert watched() is None

@@ -1,0 +1,62 @@
+import asyncio
+import threading
+import time
+
+import pytest
+
+from tests.serving.process import PATIENCE
+from torchcrate.serving.errors import RequestError
+from torchcrate.serving.workers import Workers
+
+
+def test_work_runs_in_parallel_up_to_the_memory_bound():
+    running, counts = set(), []
+    three_at_once = threading.Barrier(3, timeout=PATIENCE)
+
+    def work(reserve):
+        reserve(30)
+        running.add(threading.get_ident())
+        three_at_once.wait()
+        time.sleep(0.005)
+        counts.append(len(running))
+        running.remove(threading.get_ident())
+
+    async def main():
+        workers = Workers(threads=8, memory=100)
+        await asyncio.gather(*(workers.run(work) for _ in range(24)))
+
+    asyncio.run(main())
+    assert max(counts) == 3
+
+
+def test_work_past_the_bound_is_refused_and_a_failure_frees_its_memory():
+    def fail(reserve):
+        reserve(100)
+        raise ValueError
+
+    async def main():
+        workers = Workers(threads=1, memory=100)
+        with pytest.raises(RequestError, match="TORCHCRATE_DECODE_MEMORY_MB"):
+            await workers.run(lambda reserve: reserve(101))
+        with pytest.raises(ValueError):
+            await workers.run(fail)
+        await asyncio.wait_for(workers.run(lambda reserve: reserve(100)), PATIENCE)
+
+    asyncio.run(main())
+
+
+def test_cancelled_work_that_has_not_begun_is_dropped():
+    done, go = [], threading.Event()
+
+    async def main():
+        workers = Workers(threads=1, memory=1)
+        jobs = [lambda _: go.wait(PATIENCE), lambda _: done.append("dropped"), lambda _: done.append("kept")]
+        first, dropped, kept = (asyncio.create_task(workers.run(job)) for job in jobs)
+        await asyncio.sleep(0)
+        dropped.cancel()
+        await asyncio.wait([dropped])
+        go.set()
+        await asyncio.gather(first, kept)
+
+    asyncio.run(main())
+    assert done == ["kept"]
