@@ -41,9 +41,12 @@ render: $(venv) ## MODEL=... [CONTEXT=folder]: print the Dockerfile, and write i
 	$(torchcrate) $(call given,CONTEXT,--context)
 
 manifests deploy: $(if $(call given,IMAGE),$(venv),engine) ## MODEL=... REGISTRY=...: print or apply the YAML
-	$(torchcrate)
+	$(torchcrate) $(call given,CONTEXT,--kube-context)
 
-undeploy doctor clean: $(venv) ## Remove a deployment; check this machine; free torchcrate's caches
+undeploy: $(venv) ## MODEL=...: remove what deploy made
+	$(torchcrate) $(call given,CONTEXT,--kube-context)
+
+doctor clean: $(venv) ## Check this machine; free torchcrate's caches
 	$(torchcrate)
 
 smoke: engine ## IMAGE=...: run an image's self-check
@@ -53,13 +56,13 @@ inspect: $(venv) ## IMAGE=...: show what an image holds
 	$(torchcrate) $(call given,IMAGE)
 
 predict: $(venv) ## FOLDER=... PICTURE=...: predict with no container
-	$(torchcrate) $(call given,FOLDER) $(call given,PICTURE)
+	$(torchcrate)
 
 serve: $(venv) ## FOLDER=... [PORT=...]: serve with no container
-	$(torchcrate) $(call given,FOLDER)
+	$(torchcrate)
 
 compare: $(venv) ## A=... B=...: list the weights that differ
-	$(torchcrate) $(call given,A) $(call given,B)
+	$(torchcrate)
 
 lint: $(venv) ## ruff, mypy and the import rules
 	.venv/bin/ruff check .

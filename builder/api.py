@@ -3,12 +3,14 @@
 Neither the environment nor that file is read. Progress goes to the logger `torchcrate`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torchcrate.builder import output, pipeline
+from torchcrate.builder.errors import InputError, StepError, TorchcrateError
 from torchcrate.builder.image.result import Image
 from torchcrate.builder.model.export import export_module
 from torchcrate.builder.model.result import Export
@@ -19,6 +21,19 @@ from torchcrate.serving.folder import ModelInfo
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from torchcrate.builder.model.state import Difference
+
+__all__ = [
+    "Exported",
+    "InputError",
+    "StepError",
+    "TorchcrateError",
+    "build_image",
+    "compare",
+    "export",
+    "push",
+]
 
 Model: TypeAlias = "str | PathLike[str] | nn.Module"
 
@@ -57,3 +72,12 @@ def build_image(model: Model, **settings: Any) -> Image:
 def push(model: Model, *, registry: str, **settings: Any) -> str:
     """Build and push, and give `repository@sha256:...`."""
     return str(pushing.push(*_prepare(model, {**settings, "registry": registry})).reference)
+
+
+def compare(
+    left: str | PathLike[str], right: str | PathLike[str], ignore: Iterable[str] = ()
+) -> "list[Difference]":
+    """The parameters and buffers that differ between two checkpoints or exported files."""
+    from torchcrate.builder.model.checkpoint.compare import compare_files
+
+    return compare_files(left, right, ignore)

@@ -68,7 +68,7 @@ def image(settings: Settings, exported: Export | None = None) -> Image:
     if not verdict.passed:
         raise StepError(
             f"The smoke test failed: {verdict.reason}",
-            f"{reference} is unchanged. To look inside the untagged image: docker run --rm -it {built.id[7:19]} sh",
+            f"{reference} is unchanged. To look inside: docker run --rm -it {built.id[7:19]} sh",
         )
     held = engine.get(built.id)
     size = sum(layer.size for layer in built.content.layers) if built.content else held["Size"]
@@ -99,8 +99,8 @@ def render(settings: Settings, context: Path | None = None) -> tuple[Export, str
         stage = (engine, build.base_stage(engine, rendered, settings.image)) if engine else None
         if not stage:
             progress.warn(
-                "With no engine to run the base, the context has no bytecode, so its image starts more slowly; "
-                "and its wheels are for Python %s (IMAGE_PYTHON), which the base must have.",
+                "With no engine to run the base, the context has no bytecode, so its image starts slowly. "
+                "Its wheels are for Python %s (IMAGE_PYTHON), which the base must have.",
                 base.python_version(settings.image),
             )
         _, layers = build.runtime_layers(exported.folder, settings.image, lock, stage)

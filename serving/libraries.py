@@ -1,4 +1,4 @@
-"""Checks the CUDA libraries without a GPU. torch opens many only on first use, which a CPU run never reaches."""
+"""Checks the CUDA libraries without a GPU: torch opens many only when a GPU first needs them."""
 
 import csv
 import ctypes

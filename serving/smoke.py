@@ -1,5 +1,6 @@
 """The smoke test's inside: `python3 -m torchcrate.serving.smoke FOLDER` prints a verdict as JSON."""
 
+import importlib
 import json
 import sys
 from dataclasses import asdict
@@ -23,7 +24,8 @@ def smoke_test(path: Path) -> dict[str, Any]:
             told["no_gpu_reason"] = devices.gpu_problem() or ""
         verdict = selfcheck.check(model, folder)
         # The image is only good if its default command can start, too.
-        import torchcrate.serving.main  # noqa: F401
+        for module in ("uvloop", "torchcrate.serving.main", "torchcrate.serving.server"):
+            importlib.import_module(module)
     except (ServingError, ImportError) as error:
         return {**told, "reason": str(error)}
     return {**told, **asdict(verdict), "reason": verdict.reason or ""}

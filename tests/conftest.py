@@ -16,3 +16,9 @@ def no_settings_from_the_shell():
         os.environ.pop(key.upper(), None)
         os.environ.pop(f"TORCHCRATE_{key.upper()}", None)
     os.environ.pop("TORCHCRATE_MAKE_ARGUMENTS", None)
+
+
+@pytest.fixture
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

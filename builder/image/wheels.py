@@ -123,7 +123,7 @@ def _unresolved(error: StepError, variant: str | None) -> StepError:
     if not variant:
         return StepError(error.problem, "Check the network, or name a mirror with PACKAGE_INDEX.")
     alternatives = (
-        "use FORMAT=onnx, which needs no torch; or build with DEVICE=gpu and run it with TORCHCRATE_DEVICE=cpu"
+        "use FORMAT=onnx, which needs no torch; or run a DEVICE=gpu image with TORCHCRATE_DEVICE=cpu"
         if variant == "cpu"
         else "or leave CUDA out for the default build"
     )
@@ -166,7 +166,7 @@ def _download(wanted: Sequence[Offer], needs: Needs) -> None:
             if offer.sha256 not in (None, found := cache.file_sha256(staging / offer.file)):
                 raise StepError(
                     f"{offer.file} has SHA-256 {found}, and {offer.sha256} was expected.",
-                    "Run the command again. If it stays so, the index serves another file than the pinned one.",
+                    "Run the command again. If it stays so, the index does not serve the pinned file.",
                 )
             path_of(offer).parent.mkdir(exist_ok=True)
             (staging / offer.file).replace(path_of(offer))

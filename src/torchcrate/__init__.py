@@ -1,3 +1,25 @@
 """Turn a PyTorch vision model into a verified CUDA image."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+__all__ = ["InputError", "StepError", "TorchcrateError", "build_image", "compare", "export", "push"]
+
+if TYPE_CHECKING:
+    from torchcrate.builder.api import (
+        InputError,
+        StepError,
+        TorchcrateError,
+        build_image,
+        compare,
+        export,
+        push,
+    )
+else:
+
+    def __getattr__(name: str) -> Any:
+        # On demand: an image holds this file, and no builder.
+        if name not in __all__:
+            raise AttributeError(f"module 'torchcrate' has no attribute {name!r}")
+        return getattr(importlib.import_module("torchcrate.builder.api"), name)

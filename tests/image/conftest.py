@@ -1,0 +1,25 @@
+import pytest
+
+from tests.image.support import build_small, remove
+from torchcrate.builder.image.engine import connect
+
+
+@pytest.fixture(scope="session")
+def engine():
+    return connect()
+
+
+@pytest.fixture(scope="session")
+def small(engine, tmp_path_factory):
+    """The --json of a small image: a tiny model on ONNX Runtime."""
+    built = build_small(tmp_path_factory.mktemp("small"), "--tag", "test-small")
+    yield built
+    remove(engine, built["image"])
+
+
+@pytest.fixture
+def discard(engine):
+    """Images added to this list are removed after the test."""
+    images = []
+    yield images
+    remove(engine, *images)
