@@ -34,7 +34,7 @@ image run push: engine ## MODEL=...: build and verify the image; serve it here; 
 lock save: engine ## MODEL=...: pin base, wheels and weights; write the image to an archive
 	$(torchcrate)
 
-export bench tune: $(venv) ## MODEL=...: save the model file; time the formats; find the best batch size
+bench tune export: $(venv) ## MODEL=...: time the formats; find the best batch size; save the model file
 	$(torchcrate)
 
 render: $(venv) ## MODEL=... [CONTEXT=folder]: print the Dockerfile, and write its build context

@@ -46,7 +46,10 @@ def _refuse_shared_names(variants: Sequence[Settings]) -> None:
     owners: dict[tuple[str, str | None], Settings] = {}
     sources: dict[str, str | None] = {}
     for settings in variants:
-        name = model_name(settings.model).lower()
+        try:
+            name = model_name(settings.model).lower()
+        except InputError:
+            continue  # It fails alone, in its turn.
         if sources.setdefault(name, settings.model.model) != settings.model.model:
             raise InputError(
                 f"{sources[name]} and {settings.model.model} would both be called {name}.",
