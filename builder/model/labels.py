@@ -186,7 +186,7 @@ def _from_table(rows: list[Line], is_table: bool) -> list[str] | None:
         has_heading = len(names) > 1 and _NAME_HEADINGS.fullmatch(names[0])
         return names[bool(has_heading) :] if is_table else None
     if len(rows) == 1:
-        return rows[0][1] if is_table else None
+        return rows[0][1]
     # A title above the table fills one cell only.
     while len(rows) > 2 and sum(map(bool, rows[0][1])) == 1 and _is_heading_below(rows):
         rows = rows[1:]

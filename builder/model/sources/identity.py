@@ -41,7 +41,8 @@ def identify(settings: ModelSettings, revisions: Mapping[str, str]) -> dict[str,
 
 
 def _check_arguments(settings: ModelSettings, source: spec.Source, weights: spec.WeightsSpec) -> None:
-    if settings.checkpoint_key and not isinstance(weights, spec.File | spec.Hub):
+    is_stored = isinstance(weights, spec.File) or (settings.weights and isinstance(weights, spec.Hub))
+    if settings.checkpoint_key and not is_stored:
         raise InputError("CHECKPOINT_KEY is set, and CHECKPOINT is not.", "Set both, or neither.")
     if settings.model_args and isinstance(source, spec.Scripted):
         raise InputError("A TorchScript file takes no MODEL_ARGS.", "Leave MODEL_ARGS out.")

@@ -113,10 +113,10 @@ def source_of(settings: ModelSettings) -> Source:
 
 
 def _zoo_name(text: str) -> str | None:
-    """`ResNet-50` and `torchvision:resnet50` are resnet50: case and separators tell no two models apart."""
+    """`ResNet-50` and `torchvision:resnet50` are resnet50. Between digits a separator counts: 1_6gf, 16gf."""
 
     def letters(name: str) -> str:
-        return re.sub(r"[\s_/-]|(?<=\d)\.(?=\d)", "", name.lower())
+        return re.sub(r"[\s_/-]", "", re.sub(r"(?<=\d)[\s_/-](?=\d)", ".", name.lower()))
 
     wanted = letters(text).removeprefix("torchvision:")
     return next((name for name in zoo.MODELS if letters(name) == wanted), None)
