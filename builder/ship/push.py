@@ -41,7 +41,8 @@ def planned(settings: Settings) -> Pushed:
         if not (content := direct_content(image, settings.push)):
             raise InputError(
                 f"The engine pushes {image.reference}, so it has no digest until it is pushed.",
-                "Run `torchcrate push`, then give the reference that it prints to `torchcrate manifests --image`.",
+                "Run `torchcrate push`, then give the reference that it prints to "
+                "`torchcrate manifests --image`.",
             )
         digest = forecast.digest(name, content)
     return Pushed(by_digest(image, digest), image)
