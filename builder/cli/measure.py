@@ -1,8 +1,10 @@
 """`bench` and `tune`."""
 
+import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +51,23 @@ def _repeats(default: int) -> Callable[[Callable[..., None]], Callable[..., None
     return _option("--repeats", type=click.IntRange(1, 1_000_000), metavar="N", help=text.format(default))
 
 
+@contextmanager
+def _each_note_once() -> Iterator[None]:
+    """Every export of a model repeats the notes about it."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in said
+        said.add(record.getMessage())
+        return not known or hasattr(record, "step")
+
+    progress.log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        progress.log.removeFilter(is_new)
+
+
 @command("model", "output")
 @_repeats(20)
 @_option("--url", help="Measure the server at this address instead of MODEL.")
@@ -79,6 +98,7 @@ def bench_command(
 
     formats = axes.chosen(variants, "format") or axes.FORMATS
 
+    @_each_note_once()
     def one(settings: Settings) -> str:
         found = bench.bench(settings, formats, repeats)
         rows = [("VARIANT", "DEVICE", *_TIMING_COLUMNS, "MEMORY", "DIFFERENCE")]
@@ -133,6 +153,7 @@ def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: 
     swept = ("batch_size", "precision", "format")
     space = tune.Space(*(axes.chosen(variants, key) for key in swept))
 
+    @_each_note_once()
     def one(settings: Settings) -> str:
         found = tune.tune(settings, space, max_latency_ms, repeats)
         details = findings.write(found, settings.output.out_dir)

@@ -8,7 +8,7 @@ from torchcrate.builder import progress
 from torchcrate.builder.errors import TorchcrateError
 from torchcrate.builder.image.lock import Lock
 from torchcrate.builder.measure.axes import in_format
-from torchcrate.builder.measure.running import Subject
+from torchcrate.builder.measure.running import Lap, Subject
 from torchcrate.builder.measure.timing import Effort, Timing
 from torchcrate.builder.model import worker
 from torchcrate.builder.model.export import export_model
@@ -53,6 +53,12 @@ def pinned_revisions(settings: Settings) -> Mapping[str, str]:
     return lock.weights if lock else {}
 
 
+def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
+    """Warm them all in one worker, and time them in turns."""
+    laps: dict[str, Lap] = worker.call(f"{RUNNING}:race", subjects, effort)
+    return laps
+
+
 def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None) -> Bench:
     """A failure in the first format is raised, as it is most likely the model's; later ones are reported."""
     revisions = pinned_revisions(settings)
@@ -70,10 +76,10 @@ def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None
                 raise
             left_out[name] = str(error)
     effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
-    timed = worker.call(f"{RUNNING}:race", {name: subjects[name] for name in memory}, effort)
+    laps = race({name: subjects[name] for name in memory}, effort)
     results = [
-        Result(name, device, timing, *memory[name], error if math.isfinite(error) else None)
-        for name, (device, timing, error) in timed.items()
+        Result(name, lap.device, lap.timing, *memory[name], lap.error if math.isfinite(lap.error) else None)
+        for name, lap in laps.items()
     ]
     info = first.info
     if info.device == "gpu" and results[0].device == "cpu":
@@ -108,5 +114,5 @@ def _saved(
         else:
             subjects[format] = Subject(folder)
         if "torch" in folder.info.requires:  # other runtimes optimise as they load
-            subjects[f"{format}, as served"] = Subject(folder, served=True)
+            subjects[f"{format}, as served"] = Subject(folder, ("default",))
     return subjects, left_out

@@ -136,7 +136,7 @@ def run(
                 if failure := ask(connection):
                     failures.append(failure)
                     stop.wait(_PAUSE_AFTER_FAILURE)
-                if stop.is_set():
+                if stop.is_set() or not seconds:
                     return
 
     threads = [threading.Thread(target=client, daemon=True) for _ in range(clients)]

@@ -28,18 +28,28 @@ OUT_OF_MEMORY = "out of memory"
 
 @dataclass(frozen=True)
 class Subject:
-    """A saved model; with `eager`, the model that it was saved from. `served` adds the server's speed-ups."""
+    """A saved model; with `eager`, the model that it was saved from. `speed_ups` are the server's."""
 
     folder: ModelFolder
-    served: bool = False
+    speed_ups: tuple[str, ...] = ()
     eager: ModelSettings | None = None
     revisions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lap:
+    """`error` is the largest relative one against the fp32 eager model. `speed_ups` passed their check."""
+
+    device: str
+    timing: Timing
+    error: float
+    speed_ups: tuple[str, ...]
 
 
 def peak_memory(subject: Subject) -> tuple[int, int | None]:
     """Bytes of this process and on the GPU, after loading and running nothing else."""
     _limit_threads()
-    model, _ = _warm(subject)
+    model, *_ = _warm(subject)
     on_gpu = None
     if model.device == "cuda":
         import torch
@@ -52,8 +62,7 @@ def peak_memory(subject: Subject) -> tuple[int, int | None]:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, on_gpu
 
 
-def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, tuple[str, Timing, float]]:
-    """Each subject's device, timing, and largest relative error against the fp32 eager model."""
+def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
     _limit_threads()
     from torchcrate.serving import selfcheck
     from torchcrate.serving.comparison import compare
@@ -61,15 +70,15 @@ def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, tuple[str
     with progress.step("Warming up"):
         warm = {name: _warm(subject) for name, subject in subjects.items()}
     with progress.step("Timing"):
-        jobs = {name: partial(model.run, batch) for name, (model, batch) in warm.items()}
-        seconds = interleave(jobs, effort, synchroniser([model for model, _ in warm.values()]))
+        jobs = {name: partial(model.run, batch) for name, (model, batch, _) in warm.items()}
+        seconds = interleave(jobs, effort, synchroniser([model for model, *_ in warm.values()]))
     found = {}
-    for name, (model, batch) in warm.items():
+    for name, (model, batch, speed_ups) in warm.items():
         folder = subjects[name].folder
         _, expected = selfcheck.read_proof(folder)
         tolerance = folder.info.tolerances[model.device]
         gap = max(compare(row, expected, folder.info.task, tolerance) for row in model.run(batch))
-        found[name] = (model.device_name, Timing.of(seconds[name], len(batch)), gap.error)
+        found[name] = Lap(model.device_name, Timing.of(seconds[name], len(batch)), gap.error, speed_ups)
     return found
 
 
@@ -124,7 +133,7 @@ def _limit_threads() -> None:
     cpus.limit_libraries(cpus.available())
 
 
-def _warm(subject: Subject) -> tuple["Model", "Batch"]:
+def _warm(subject: Subject) -> tuple["Model", "Batch", tuple[str, ...]]:
     from torchcrate.serving import startup
 
     folder, size = subject.folder, subject.folder.info.batch_size
@@ -133,11 +142,12 @@ def _warm(subject: Subject) -> tuple["Model", "Batch"]:
     else:
         model = backends.load(folder, "auto", cpus.available())
     batch = sample_batch(folder, size)
-    if subject.served:
-        return startup.prove(model, folder, [size]).model, batch
+    if subject.speed_ups:
+        proven = startup.prove(model, folder, [size], subject.speed_ups)
+        return proven.model, batch, proven.speed_ups
     for _ in range(WARM_UP_RUNS):
         model.run(batch)
-    return model, batch
+    return model, batch, ()
 
 
 def _eager(settings: ModelSettings, revisions: Mapping[str, str]) -> "Model":

@@ -5,7 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
+
+T = TypeVar("T")
 
 # TorchScript profiles its first run and optimises in the next ones.
 WARM_UP_RUNS = 3
@@ -42,6 +44,12 @@ class Effort:
     seconds: float = 0.0
 
 
+def in_turn(everyone: Sequence[T], turn: int) -> list[T]:
+    """Each turn starts with another."""
+    first = turn % len(everyone)
+    return [*everyone[first:], *everyone[:first]]
+
+
 def interleave(
     jobs: Mapping[str, Callable[[], object]],
     effort: Effort,
@@ -54,8 +62,7 @@ def interleave(
     deadline = clock() + effort.seconds * len(names)
     done = 0
     while done < effort.runs or (done < _MOST_RUNS and clock() < deadline):
-        first = done % len(names)
-        for name in names[first:] + names[:first]:
+        for name in in_turn(names, done):
             synchronise()
             started = clock()
             jobs[name]()

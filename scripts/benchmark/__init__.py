@@ -1,0 +1,1 @@
+"""torchcrate beside a hand-written pipeline and other servers. docs/performance.md gives the method."""

@@ -1,0 +1,1 @@
+"""The hand-written pipeline's own files. Its steps are in `pipelines`."""

@@ -1,0 +1,133 @@
+"""torchcrate's builder beside a hand-written Dockerfile, each from an empty engine and registry."""
+
+import compileall
+import os
+import shutil
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import pip
+
+from torchcrate.builder import cache, progress
+from torchcrate.builder.image import base, wheels
+from torchcrate.builder.image.engine import connect
+from torchcrate.builder.image.indexes import Indexes, Target, offers
+from torchcrate.builder.measure.timing import in_turn
+from torchcrate.builder.model import hub
+from torchcrate.builder.model.export import export_model
+from torchcrate.builder.settings.image import ImageSettings
+from torchcrate.builder.settings.resolve import from_keywords
+
+from .pipelines import BASELINE, Given, HandWritten, Torchcrate
+from .processes import REPOSITORY, scratch
+from .results import Goal, Results, goal_table, note_list
+from .sandbox import require_tools, sandbox
+
+T = TypeVar("T")
+
+FIRST, SECOND = "resnet50", "resnet18"
+IMAGE, PUSH = "First verified image, empty engine, s", "First push, s"
+BOTH = "From nothing to a pushed image, s"
+ANOTHER, UNCHANGED = "Another model, verified and pushed, s", "Unchanged rerun, s"
+SIZE, MEMORY = "Image size, MB", "Builder's peak memory outside the model worker, MB"
+ONNX = "torchcrate ONNX"
+_MEMORY_GOAL_MB = 300
+
+
+def run(options: Namespace, results: Results) -> None:
+    require_tools()
+    results.notes["Models"] = f"{FIRST}, then {SECOND}"
+    with scratch() as folder:
+        with progress.step("Gathering the base, the wheels and the weights"):
+            given = _gather(folder)
+        for repeat in range(options.repeats):
+            for kind in in_turn((Torchcrate, HandWritten), repeat):
+                with progress.step(f"Building: {kind.name}, repeat {repeat + 1}"):
+                    _measure(kind, given, results)
+
+
+def _measure(kind: type[Torchcrate | HandWritten], given: Given, results: Results) -> None:
+    def timed(measure: str, step: Callable[[str], T], model: str) -> T:
+        os.sync()  # no step pays for the writes of the one before
+        started = time.perf_counter()
+        made = step(model)
+        results.add(measure, kind.name, time.perf_counter() - started)
+        return made
+
+    with sandbox(given.base_archive) as empty:
+        results.notes["Engine"] = empty.docker("info", "--format=Docker {{.ServerVersion}}, {{.Driver}}")
+        pipeline = kind(given, empty)
+        image = timed(IMAGE, pipeline.image, FIRST)
+        results.add(SIZE, kind.name, empty.megabytes(image))
+        timed(PUSH, pipeline.push_built, FIRST)
+        results.add(BOTH, kind.name, sum(results.values((step, kind.name))[-1] for step in (IMAGE, PUSH)))
+        timed(ANOTHER, pipeline.build_and_push, SECOND)
+        timed(UNCHANGED, pipeline.build_and_push, SECOND)
+        if isinstance(pipeline, Torchcrate):
+            results.add(MEMORY, kind.name, pipeline.peak_megabytes)
+            if not results.values((SIZE, ONNX)):
+                pipeline.peak_megabytes = 0
+                results.add(
+                    SIZE, ONNX, empty.megabytes(pipeline.image(FIRST, "--format=onnx", "--device=cpu"))
+                )
+                results.add(MEMORY, ONNX, pipeline.peak_megabytes)
+
+
+def _gather(folder: Path) -> Given:
+    """All that needs the network or this machine's own engine."""
+    weights, best_class = {}, {}
+    for model in (FIRST, SECOND):
+        exported = export_model(from_keywords({"model": model}).model)
+        repository, _, commit = exported.folder.info.weights.source.removeprefix("hf:").partition("@")
+        weights[model] = hub.fetch(repository, commit).weights
+        best_class[model] = exported.report["prediction"]["predictions"][0]["index"]
+    engine, settings, archive = connect(), ImageSettings(), folder / "base.tar"
+    base.choose(engine, settings)
+    name = f"{base.KEPT_REPOSITORY}:{base.python_version(settings)}-amd64"
+    with archive.open("wb") as file:
+        file.writelines(engine.client.api.get_image(name))
+    return Given(name, archive, _context(folder / "context", settings), weights, best_class)
+
+
+def requirements() -> list[str]:
+    """What torchcrate's image asks for too. The baseline is spared torchvision."""
+    server = (REPOSITORY / "serving" / "requirements.txt").read_text().split()
+    return [f"torch=={wheels.installed_version('torch')}", *server]
+
+
+def _context(folder: Path, settings: ImageSettings) -> Path:
+    """Only the wheels that pip will install. Copying them also puts them in the page cache for both."""
+    (folder / "wheels").mkdir(parents=True)
+    target = Target(settings.platform, base.python_version(settings))
+    local = Indexes(only_folders=(cache.folder("wheels"),))
+    for offer in offers(requirements(), target, local):
+        shutil.copyfile(wheels.path_of(offer), folder / "wheels" / offer.file)
+    (folder / "requirements.txt").write_text("\n".join(requirements()))
+    for name in ("Dockerfile", "check.py"):
+        shutil.copyfile(BASELINE / name, folder / name)
+    compileall.compile_dir(shutil.copytree(Path(pip.__file__).parent, folder / "pip" / "pip"), quiet=2)
+    return folder
+
+
+def markdown(results: Results) -> list[str]:
+    theirs, ours = HandWritten.name, Torchcrate.name
+    bounds = {IMAGE: 1.3, PUSH: 10, BOTH: 3, ANOTHER: 1, UNCHANGED: 20}
+    goals = [
+        *(
+            Goal(measure, (measure, theirs), (measure, ours), bound=bound)
+            for measure, bound in bounds.items()
+        ),
+        Goal(f"{SIZE}, CUDA", (SIZE, theirs), (SIZE, ours)),
+        Goal(f"{SIZE}, ONNX", (SIZE, theirs), (SIZE, ONNX), bound=10),
+    ]
+    rows = [goal.row(results) for goal in goals]
+    for who in (ours, ONNX):
+        if values := results.values((MEMORY, who)):
+            met = "yes" if max(values) < _MEMORY_GOAL_MB else "**no**"
+            rows.append(
+                [MEMORY, f"{who} {results.shown((MEMORY, who))}", "-", f"below {_MEMORY_GOAL_MB}", met]
+            )
+    return [note_list(results), goal_table(rows)]

@@ -1,0 +1,71 @@
+"""What decides the verdicts of `make benchmark`, and what it promises to clean up."""
+
+import json
+import sys
+
+import psutil
+import pytest
+
+from scripts.benchmark.processes import Program
+from scripts.benchmark.results import Goal, Results
+from scripts.benchmark.workloads import Question
+
+
+@pytest.fixture
+def results(tmp_path):
+    made = Results(tmp_path / "part.json", {})
+    for who, values in {"ours": [30, 12, 10], "steady": [8, 8, 8], "lucky": [1, 2, 99]}.items():
+        for value in values:
+            made.add("rate", who, value)
+    return made
+
+
+def test_results_are_on_disk_as_they_come(results):
+    assert json.loads(results.path.read_text())["samples"]["rate"]["ours"] == [30, 12, 10]
+
+
+@pytest.mark.parametrize(
+    ("relation", "bound", "met"),
+    [
+        ("at least", 1.5, "yes"),
+        ("at least", 1.6, "**no**"),
+        ("at most", 1.5, "yes"),
+        ("below", 1.5, "**no**"),
+    ],
+)
+def test_a_goal_is_judged_on_medians_against_the_best_peer(results, relation, bound, met):
+    row = Goal("", ("rate", "ours"), results.best("rate", ["lucky", "steady"]), relation, bound).row(results)
+    assert row[1:] == ["ours 12.0 (10.0 to 30.0) / steady 8.00", "1.50×", f"{relation} {bound}×", met]
+
+
+def test_a_goal_without_figures_is_not_met(results):
+    assert (
+        Goal("", ("rate", "ours"), results.best("rate", ["absent"]), bound=1).row(results)[-1]
+        == "not measured"
+    )
+
+
+def test_an_answer_must_have_the_right_classes_and_scores():
+    question = Question(b"", [0.5, 0.2, 0.15, 0.1, 0.04, 0.01])
+
+    def is_right(indices, scores):
+        given = [{"index": index, "score": score} for index, score in zip(indices, scores, strict=True)]
+        return question.is_right(json.dumps({"predictions": given}).encode())
+
+    assert is_right(range(5), [0.505, 0.2, 0.15, 0.1, 0.04])
+    assert not is_right(range(5), [0.52, 0.2, 0.15, 0.1, 0.04])
+    assert not is_right([1, 0, 2, 3, 4], [0.5, 0.2, 0.15, 0.1, 0.04])
+    assert not is_right(range(1, 6), question.scores[1:])
+    assert not is_right([], [])
+    assert not question.is_right(b"<html>")
+
+
+def test_ctrl_c_ends_a_paused_program_and_its_detached_child(tmp_path):
+    code = "import subprocess; subprocess.run(['sleep', '600'], start_new_session=True)"
+    with pytest.raises(KeyboardInterrupt), Program([sys.executable, "-c", code], tmp_path) as program:
+        program.wait_until(lambda: len(program.family()) == 2)
+        family = program.family()
+        program.pause()
+        raise KeyboardInterrupt
+    _, left = psutil.wait_procs(family, timeout=0.5)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
