@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 
@@ -110,7 +111,7 @@ class Server:
 
     def _turn_ready(self, proven: startup.Proven, seconds: float) -> None:
         info, model = self._folder.info, proven.model
-        facts = {
+        facts: dict[str, Any] = {
             "model": self._service.name,
             "weights": f"sha256:{info.weights.sha256}",
             "device": model.device,

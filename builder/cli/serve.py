@@ -87,6 +87,7 @@ def run_command(variants: list[Settings], host: str | None, port: str | None, as
     from torchcrate.serving.listener import url_of
 
     settings = single(variants)
+    run.remove_leftovers()
     _, listener = _listen(host, port)
     with listener:  # keeps the port through the build
         address = listener.getsockname()[:2]

@@ -8,12 +8,13 @@ from typing import Any
 
 from docker.errors import APIError, DockerException
 from docker.models.containers import Container
+from docker.types import LogConfig
 from requests import RequestException
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.image import containers
-from torchcrate.builder.image.engine import Engine, asking, connect
+from torchcrate.builder.image.engine import Engine, EngineUnreachable, asking, connect
 from torchcrate.builder.image.result import Image
 from torchcrate.serving.config import Config
 
@@ -36,8 +37,7 @@ class RunningServer:
     def stop(self) -> None:
         """Let the server answer what it has accepted. A second call kills it."""
         number, self._stopping = "SIGKILL" if self._stopping else "SIGTERM", True
-        with suppress(DockerException, RequestException):  # it has ended already
-            self._container.kill(number)
+        self._signal(number)
 
     def logs(self) -> Iterator[LogLine]:
         """Until the container ends. Raises if it ended in failure without being told to stop."""
@@ -47,11 +47,23 @@ class RunningServer:
                 *complete, rest = (rest + chunk).split(b"\n")
                 for line in map(_parsed, complete):
                     reason = line.entry["reason"] if line.entry.get("event") == "failed" else reason
+                    if self._stopping and line.entry.get("event") == "listening":
+                        self._signal("SIGTERM")  # the first may have come before it had a handler
                     yield line
             status = self._container.wait()["StatusCode"]
         if status and not self._stopping:
             killed = "It was killed, perhaps for lack of memory." if status == 137 else ""
             raise StepError(f"The server ended with status {status}.", reason or killed)
+
+    def _signal(self, number: str) -> None:
+        with suppress(DockerException, RequestException):  # it has ended already
+            self._container.kill(number)
+
+
+def remove_leftovers() -> None:
+    """The container of a run that was killed still holds its port."""
+    with suppress(EngineUnreachable):  # the build will say so
+        containers.remove_abandoned(connect())
 
 
 def _parsed(line: bytes) -> LogLine:
@@ -89,7 +101,7 @@ def server_of(
 
 @contextmanager
 def _started(engine: Engine, image: str, **options: Any) -> Iterator[Container]:
-    log_config = {"type": "json-file", "config": {"max-size": "50m"}}
+    log_config = LogConfig(type="json-file", config={"max-size": "50m"})
     with asking("create a container"):
         container = engine.client.containers.create(
             image,

@@ -178,7 +178,7 @@ def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     sides = map(max, zip(*(array.shape for array in arrays), strict=True))
     stacked = np.zeros((len(arrays), *sides), arrays[0].dtype)
     for index, array in enumerate(arrays):
-        stacked[(index, *map(slice, array.shape))] = array
+        stacked[index, ...][tuple(slice(side) for side in array.shape)] = array
     return stacked
 
 

@@ -3,32 +3,35 @@
 import json
 import signal
 import socket
+from contextlib import closing
 
 import docker
 import httpx
+import numpy as np
 import pytest
 
 from tests.serving.process import PATIENCE, Server, started, until
 from tests.support import CAT, REFERENCE, REPOSITORY, TORCHCRATE, free_port, torchcrate
+from torchcrate.serving.folder import ModelFolder
 
 SERVE = [*TORCHCRATE, "serve"]
+IMAGE, RESNET = "resnet50:test-run", ["--model=resnet50", "--tag=test-run"]
 
 
 @pytest.mark.slow
-def test_serve_speeds_up_a_torchscript_model_and_answers_as_predict_does(tmp_path, monkeypatch):
+def test_serve_speeds_up_a_torchscript_model_and_keeps_its_answer(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HOST", "a-shells-own-variable")
     monkeypatch.setenv("PORT", str(port := free_port()))
     model = f"{REPOSITORY}/tests/models/tiny.py:classifier"
-    file = torchcrate(
-        "export", "--model", model, "--image-size=32", "--batch-size=2", cwd=tmp_path
-    ).stdout.strip()
-    expected = json.loads(torchcrate("predict", file, CAT, cwd=tmp_path).stdout)["predictions"]
+    exported = torchcrate("export", "--model", model, "--image-size=32", "--batch-size=2", cwd=tmp_path)
+    file = tmp_path / exported.stdout.strip()
+    powers = np.exp(np.load(ModelFolder.open(file).expected_file)["logits"])
     with started(file, tmp_path, [*SERVE, "--json"], host="", port="") as server:
         assert (server.wait_for("listening")["host"], server.port) == ("127.0.0.1", port)
         assert server.wait_for("ready")["speed_ups"].startswith("channels-last,freeze")
-        answer = server.http.post("/predict", content=CAT.read_bytes()).json()["predictions"]
-        assert answer == [{**item, "score": pytest.approx(item["score"], abs=1e-3)} for item in expected]
+        for item in server.http.post("/predict", content=CAT.read_bytes()).json()["predictions"]:
+            assert item["score"] == pytest.approx(powers[item["index"]] / powers.sum(), abs=1e-3)
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(PATIENCE) == 0
     result = json.loads(server.output("stdout"))
@@ -44,35 +47,65 @@ def test_bad_input_is_refused_before_any_slow_work(folder, tmp_path):
         assert "in use" in torchcrate("run", env=variables, cwd=tmp_path, status=2).stderr
 
 
-@pytest.mark.engine
-def test_run_gives_the_reference_answer_and_leaves_no_container(tmp_path):
-    engine, port = docker.from_env(), free_port()
-    command = [*TORCHCRATE, "run", "--model=resnet50", "--tag=test-run", f"--port={port}"]
-    server = Server(command, tmp_path, {"token": "s3cret"})
-    try:
-        url = until(
-            lambda: server.output("stdout").strip() or server.process.poll() is not None, seconds=1500
-        )
-        assert url == f"http://127.0.0.1:{port}", server.output()
-        (container,) = (c for c in engine.containers.list(ignore_removed=True) if str(port) in str(c.ports))
-        assert container.ports == {"8080/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(port)}]}
-        assert container.attrs["HostConfig"]["ReadonlyRootfs"]
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    """With the image that the tests below run."""
+    torchcrate("image", *RESNET, cwd=tmp_path_factory.mktemp("image"))
+    client = docker.from_env()
+    yield client
+    client.images.remove(IMAGE)
 
-        with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client:
-            assert client.post("/predict", content=CAT.read_bytes()).status_code == 401
-            client.headers["Authorization"] = "Bearer s3cret"
-            answer = client.post("/predict?top_k=3", content=CAT.read_bytes()).json()
-            assert "<canvas" in client.get("/").text
-        assert {item["label"]: item["score"] for item in answer["predictions"]} == pytest.approx(
-            REFERENCE, abs=0.005
-        )
-        assert f"on {server.wait_for('ready')['device_name']}" in server.output()
+
+def assert_reference_answer(url, **headers):
+    answer = httpx.post(
+        f"{url}/predict?top_k=3", content=CAT.read_bytes(), headers=headers, timeout=PATIENCE, trust_env=False
+    ).json()
+    assert {item["label"]: item["score"] for item in answer["predictions"]} == pytest.approx(
+        REFERENCE, abs=0.005
+    )
+
+
+@pytest.mark.engine
+def test_run_gives_the_reference_answer_and_leaves_no_container(engine, tmp_path):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [*TORCHCRATE, "run", *RESNET, f"--port={port}"]
+    with closing(Server(command, tmp_path, {})) as killed:
+        killed.wait_for("listening")
+        killed.process.kill()
+    with closing(Server(command, tmp_path, {"token": "s3cret"})) as server:
+        ready = server.wait_for("ready")
+        assert until(lambda: server.output("stdout")) == f"{url}\n"
+        assert f"on {ready['device_name']}" in server.output()
+        (container,) = engine.api.containers(filters={"publish": str(port)})
+        assert [(item["IP"], item["PublicPort"]) for item in container["Ports"]] == [("127.0.0.1", port)]
+
+        assert_reference_answer(url, Authorization="Bearer s3cret")
+        assert httpx.get(url, trust_env=False).status_code == 401
+        assert "<canvas" in httpx.get(url, auth=("", "s3cret"), trust_env=False).text
 
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(PATIENCE) == 0
-        assert server.events("request") and server.events("stopped")
-        assert not engine.api.containers(all=True, filters={"id": container.id})
+    assert server.events("request") and server.events("stopped")
+    assert not engine.api.containers(all=True, filters={"id": container["Id"]})
+
+
+@pytest.mark.engine
+def test_the_image_serves_as_any_user_on_a_read_only_root_within_its_quota(engine):
+    container = engine.containers.run(
+        IMAGE,
+        "serve",
+        user="54321:54321",
+        read_only=True,
+        nano_cpus=1_500_000_000,
+        environment={"TORCHCRATE_DEVICE": "cpu"},
+        ports={"8080/tcp": ("127.0.0.1", port := free_port())},
+        detach=True,
+    )
+    try:
+        entries = map(json.loads, container.logs(stream=True, follow=True))
+        assert next(entry for entry in entries if entry["event"] in ("ready", "failed")).get("threads") == 1
+        assert_reference_answer(f"http://127.0.0.1:{port}")
+        container.stop(timeout=PATIENCE)
+        assert container.wait()["StatusCode"] == 0
     finally:
-        server.close()
-        for image in engine.images.list("resnet50:test-run"):
-            engine.images.remove(next(tag for tag in image.tags if tag.endswith(":test-run")))
+        container.remove(force=True)

@@ -123,7 +123,8 @@ def test_the_reason_goes_into_the_termination_log(tmp_path):
 @pytest.mark.slow
 def test_an_onnx_server_needs_no_torch_and_follows_its_cpus(folder, tmp_path):
     code = (
-        "import os, sys; sys.modules['torch'] = None; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
+        "import os, sys; sys.modules['torch'] = None;"
+        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
         "from torchcrate.serving.main import main; main()"
     )
     with started(folder, tmp_path, [sys.executable, "-c", code], log_level="warning") as server:
