@@ -1,5 +1,6 @@
 """Weights from Hugging Face. huggingface_hub is slow to import, so a known commit does without it."""
 
+import errno
 import json
 import os
 import re
@@ -30,15 +31,17 @@ def commit_of(repo: str, revision: str | None, pinned: Mapping[str, str]) -> str
     """A branch or tag is looked up once and then remembered, so that a rerun gives the same model."""
     if revision and re.fullmatch("[0-9a-f]{40}", revision):
         return revision
-    if repo in pinned and not revision:
+    if repo in pinned:
+        if revision:
+            progress.note("The lock file pins %s@%s to %s.", repo, revision, pinned[repo])
         return pinned[repo]
     key = cache.key_of(repo, revision or "main")
     if known := cache.recall(_REVISIONS, key):
-        return pinned.get(repo, str(known))
+        return str(known)
     from huggingface_hub import model_info
 
     with _explained(repo):
-        commit = pinned.get(repo) or str(model_info(repo, revision=revision, timeout=30).sha)
+        commit = str(model_info(repo, revision=revision, timeout=30).sha)
     cache.remember(_REVISIONS, key, commit)
     return commit
 
@@ -73,10 +76,19 @@ def fetch(repo: str, commit: str, sha256: str | None = None) -> Snapshot:
                 )
         config = _config(repo, commit)
         card = _optional(repo, commit, "README.md")
-    licence = (
-        re.search(r"^license: *['\"]?([\w.+-]+)", card.read_text("utf-8", "replace"), re.M) if card else None
-    )
-    return Snapshot(f"hf:{repo}@{commit}", weights, config, licence[1] if licence else None)
+    return Snapshot(f"hf:{repo}@{commit}", weights, config, _licence(card) if card else None)
+
+
+def _licence(card: Path) -> str | None:
+    """As SPDX spells it, where SPDX has it."""
+    from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+
+    if not (match := re.search(r"^license: *['\"]?([\w.+-]+)", card.read_text("utf-8", "replace"), re.M)):
+        return None
+    try:
+        return canonicalize_license_expression(match[1])
+    except InvalidLicenseExpression:
+        return match[1]
 
 
 def _weights_file(repo: str, commit: str) -> tuple[str, Path]:
@@ -155,7 +167,7 @@ def _explained(repo: str) -> Iterator[None]:
         ) from error
     # Each major version of huggingface_hub lets another HTTP library's errors through.
     except Exception as error:
-        if isinstance(error, OSError) and error.errno and (error.filename or error.errno == 28):
+        if isinstance(error, OSError) and error.errno and (error.filename or error.errno == errno.ENOSPC):
             raise
         said = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise StepError(

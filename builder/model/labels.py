@@ -186,10 +186,8 @@ def _from_table(rows: list[Line], is_table: bool) -> list[str] | None:
         has_heading = len(names) > 1 and _NAME_HEADINGS.fullmatch(names[0])
         return names[bool(has_heading) :] if is_table else None
     if len(rows) == 1:
-        return rows[0][1]
-    # A title above the table fills one cell only.
-    while len(rows) > 2 and sum(map(bool, rows[0][1])) == 1 and _is_heading_below(rows):
-        rows = rows[1:]
+        return [] if _INDEX_HEADINGS.fullmatch(rows[0][1][0]) else rows[0][1]
+    rows = _without_title(rows)
     heading = rows[0][1] if _is_heading(rows) else None
     body = rows[1:] if heading else rows
     columns = list(zip(*(cells for _, cells in body), strict=True))
@@ -228,10 +226,15 @@ def _is_heading(rows: list[Line]) -> bool:
     return above_numbers and any(_index(cell) == 0 for _, cells in rows[1:] for cell in cells)
 
 
-def _is_heading_below(rows: list[Line]) -> bool:
-    return any(
-        sum(map(bool, rows[at][1])) > 1 and _is_heading(rows[at:]) for at in range(1, min(len(rows) - 1, 6))
-    )
+def _without_title(rows: list[Line]) -> list[Line]:
+    """A title or a comment fills one cell, above a header or above a table whose indices start at 0."""
+    start = 0
+    while sum(map(bool, rows[start][1])) == 1 and rows[start][1][0][:1] not in "0123456789":
+        start += 1
+        if start > len(rows) - 2:
+            return rows
+    below = rows[start:]
+    return below if _is_heading(below) or "0" in below[0][1] else rows
 
 
 def _refuse_columns(rows: list[Line]) -> NoReturn:

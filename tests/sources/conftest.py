@@ -1,6 +1,9 @@
+import importlib
 import logging
 
 import pytest
+
+from torchcrate.builder.model import worker
 
 
 @pytest.fixture(autouse=True)
@@ -20,3 +23,14 @@ def own_import_path(monkeypatch):
 def said(caplog):
     caplog.set_level(logging.INFO, "torchcrate")
     return caplog
+
+
+@pytest.fixture
+def worker_here(monkeypatch):
+    """Run a worker's function in this process, which has imported torch already."""
+
+    def call(target, *arguments):
+        module, _, function = target.partition(":")
+        return getattr(importlib.import_module(module), function)(*arguments)
+
+    monkeypatch.setattr(worker, "call", call)

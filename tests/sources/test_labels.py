@@ -45,6 +45,7 @@ def read(tmp_path_factory):
         ("csv", "sep=;\nid;name\n0;cat\n1;Möwe\n2;sea lion\n"),
         ("csv", "Nummer;Tier\n0;cat\n1;Möwe\n2;sea lion\n"),
         ("csv", "My classes,\n,\nindex,name\n0,cat\n1,Möwe\n2,sea lion\n"),
+        ("csv", "# From the farm\ncat,0\nMöwe,1\nsea lion,2\n"),
         ("csv", ",label\n0,cat\n1,Möwe\n2,sea lion\n"),
         ("csv", ",0\n0,cat\n1,Möwe\n2,sea lion\n"),
         ("csv", ",id,name\n0,2,sea lion\n1,0,cat\n2,1,Möwe\n"),
@@ -89,6 +90,7 @@ def test_names_that_look_like_something_else(read, suffix, text, names):
     [
         ("txt", "\n\n", "holds no names"),
         ("txt", "Möwe\n".encode("cp1252"), "UTF-8"),
+        ("csv", "index,name\n", "holds no names"),
         ("csv", "1,cat\n2,dog\n", "no class has the index 0"),
         ("csv", "0,cat\n0,dog\n", "both have the index 0"),
         ("csv", "0,cat\n1,\n2,dog\n", "class 1 has no name"),

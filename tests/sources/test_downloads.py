@@ -1,0 +1,137 @@
+"""Faults in a download, against a server on loopback that speaks as much of the hub's protocol as is used."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, hf_api
+from safetensors.torch import save
+
+from tests.models.tiny import classifier
+from tests.sources.support import TINY, assert_same_weights, identity, loaded, notes, refusal
+from torchcrate.builder.errors import StepError
+from torchcrate.builder.model import hub
+from torchcrate.builder.model.sources import from_torchvision, identify, zoo
+from torchcrate.builder.settings.model import ModelSettings
+
+MODEL = f"{TINY}:classifier"
+STATE = classifier(num_classes=2, seed=3).state_dict()
+RECIPE = {
+    "input_size": [3, 32, 32],
+    "crop_pct": 0.8,
+    "interpolation": "bicubic",
+    "mean": [0.5] * 3,
+    "std": [0.25] * 3,
+}
+FILES = {
+    "model.safetensors": save(STATE),
+    "config.json": json.dumps({"pretrained_cfg": RECIPE, "label_names": ["no", "yes"]}).encode(),
+    "README.md": b"---\nlicense: mit\n---\n",
+}
+SHA256 = hashlib.sha256(FILES["model.safetensors"]).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.requests += 1
+        body = server.files.get(self.path.rpartition("/")[2])
+        if self.path.startswith("/api/models/team/net"):
+            body = json.dumps({"id": "team/net", "sha": server.commit}).encode()
+        self.send_response(200 if body else 404)
+        self.send_header("X-Repo-Commit", server.commit)
+        self.send_header("Content-Length", str(len(body or b"")))
+        if body:
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        else:
+            self.send_header("X-Error-Code", "EntryNotFound" if "team/net" in self.path else "RepoNotFound")
+        self.end_headers()
+        if body and self.command == "GET":
+            self.wfile.write(body[: server.cut_at])
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.files, server.commit, server.cut_at, server.requests = dict(FILES), "a" * 40, None, 0
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        # huggingface_hub reads HF_ENDPOINT and HF_HOME once, as it is imported.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+def test_weights_come_with_their_recipe_labels_and_licence(server):
+    model = loaded(MODEL, weights="hf:team/net")
+    assert_same_weights(model.module, STATE)
+    assert (model.weights.source, model.weights.licence) == (f"hf:team/net@{'a' * 40}", "MIT")
+    assert (model.labels, model.recipe.resize, model.recipe.std) == (("no", "yes"), (40, 40), (0.25,) * 3)
+    assert "assumed" not in notes(model)
+
+
+def test_warm_caches_need_no_network(server):
+    del server.files["README.md"], server.files["config.json"]
+    first = loaded(MODEL, weights="hf:team/net")
+    assert "assumed" in notes(first) and server.requests
+    server.requests = 0
+    assert loaded(MODEL, weights="hf:team/net").weights == first.weights
+    assert server.requests == 0
+
+
+def test_a_branch_stays_where_it_was_until_it_is_forgotten_or_pinned(server):
+    first, timm_first = identity(MODEL, weights="hf:team/net"), identity("timm:resnet18")
+    server.commit = "b" * 40
+    assert (identity(MODEL, weights="hf:team/net"), identity("timm:resnet18")) == (first, timm_first)
+    hub.forget_revisions()
+    assert server.commit in identity(MODEL, weights="hf:team/net")["weights"]
+    assert identity("timm:resnet18") != timm_first
+    assert identify(ModelSettings(model=MODEL, weights="hf:team/net"), {"team/net": "a" * 40}) == first
+
+
+def test_an_unknown_repository(server):
+    assert "no such repository" in refusal(identity, MODEL, weights="hf:team/other")
+
+
+@pytest.mark.slow
+def test_a_download_cut_short(server):
+    server.cut_at = 100
+    assert "Cannot download team/net" in refusal(hub.fetch, "team/net", server.commit, kind=StepError)
+    server.cut_at = None
+    assert hub.fetch("team/net", server.commit).weights.read_bytes() == FILES["model.safetensors"]
+
+
+def test_a_damaged_file_is_downloaded_again(server, said):
+    hub.fetch("team/net", server.commit).weights.write_bytes(b"rotten")
+    assert hub.fetch("team/net", server.commit).weights.read_bytes() == FILES["model.safetensors"]
+    assert "damaged" in said.text
+
+
+def test_other_bytes_than_the_pinned_ones_are_refused(server):
+    assert hub.fetch("team/net", server.commit, SHA256).licence == "MIT"
+    assert "SHA-256" in refusal(hub.fetch, "team/net", server.commit, "0" * 64, kind=StepError)
+
+
+def test_a_torchvision_download_cut_short(server):
+    published, url = zoo.Published(f"net-{SHA256[:8]}.pth", 224), f"{server.url}/model.safetensors"
+    server.cut_at = 100
+    message = refusal(from_torchvision.download, url, published, kind=StepError)
+    assert "cut short" in message and "WEIGHTS=none" in message
+    assert list(published.path.parent.iterdir()) == []
+    server.cut_at = None
+    from_torchvision.download(url, published)
+    assert published.path.read_bytes() == FILES["model.safetensors"]
