@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from torchcrate.builder.reference import Reference
-from torchcrate.builder.settings.fields import PREFIXED, ExistingFile, Group, Line, Switch, choice, whole
+from torchcrate.builder.settings.fields import PREFIXED, ExistingFile, Group, Switch, choice, matching, whole
 
 
 def _repositories(value: object) -> tuple[str, ...]:
@@ -38,5 +38,7 @@ class PushSettings(Group):
         True, description="Where the registry has no catalog, list the model in REGISTRY/torchcrate-index."
     )
     referrers: Switch = Field(True, description="Publish the SBOM and the verification report.")
-    cosign_key: Line | None = Field(None, description="Sign with this key: a file, env://NAME or a KMS URI.")
+    cosign_key: Annotated[str, matching(r"[^\x00]+", "Give a key's file or URI.")] | None = Field(
+        None, description="Sign with this key: a file, its text, env://NAME or a KMS URI.", repr=False
+    )
     transparency_log: Switch = Field(False, description="Record the signature in Sigstore's public log.")

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -18,13 +18,18 @@ from torchcrate.builder.ship.registry.client import Repository
 class Signer:
     key: str
     public_key: str
+    env: dict[str, str] = field(repr=False)
 
     @classmethod
     def of(cls, settings: PushSettings) -> Self | None:
         """Proves that the key can be read and unlocked."""
         if not (key := settings.cosign_key):
             return None
-        if "://" not in key:
+        env = {}
+        if "PRIVATE KEY-----" in key:
+            # CI jobs often keep the key itself in this variable.
+            key, env = "env://COSIGN_KEY", {"COSIGN_KEY": key}
+        elif "://" not in key:
             path = Path(key).expanduser().absolute()
             if not path.is_file():
                 raise InputError(
@@ -41,10 +46,11 @@ class Signer:
                 ["cosign", "public-key", f"--key={key}"],
                 problem=f"cosign cannot use the key {key}",
                 remedy="Give the private key as COSIGN_KEY, and its password in COSIGN_PASSWORD.",
+                env=env,
             )
         except StepError as error:
             raise InputError(error.problem, error.remedy) from error
-        return cls(key, shown.stdout)
+        return cls(key, shown.stdout, env)
 
     def sign(self, repository: Repository, digest: str) -> None:
         """Unless this key has signed it already: each signature would be one more referrer."""
@@ -75,7 +81,7 @@ class Signer:
                 ],
                 problem=problem,
                 remedy="Remove the cause and push again; no layer is sent twice.",
-                env=env,
+                env=env | self.env,
             )
 
 

@@ -54,7 +54,7 @@ def write_login(file, key, user=USER, password=PASSWORD):
 
 
 @contextmanager
-def docker_registry(folder, *, tls=False, password=False, auth=None, port=None):
+def docker_registry(folder, *, tls=False, password=False, auth=None, port=None, client_ca=None):
     """`password` asks for USER and PASSWORD; `auth` is that section of the registry's configuration."""
     folder.mkdir(parents=True, exist_ok=True)
     port = port or free_port()
@@ -67,6 +67,8 @@ def docker_registry(folder, *, tls=False, password=False, auth=None, port=None):
     }
     if tls:
         config["http"]["tls"] = dict(zip(("certificate", "key"), map(str, certificate(folder)), strict=True))
+    if client_ca:
+        config["http"]["tls"]["clientcas"] = [str(client_ca)]
     if password:
         users = folder / "htpasswd"
         subprocess.run(["htpasswd", "-Bbc", "-C4", users, USER, PASSWORD], check=True, capture_output=True)

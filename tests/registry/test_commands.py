@@ -1,6 +1,7 @@
 """push, inspect and save as a user runs them."""
 
 import json
+import logging
 import re
 from contextlib import suppress
 
@@ -10,10 +11,11 @@ from docker.errors import APIError
 from tests.registry.images import raw_manifest, skopeo, tags_of
 from tests.registry.proxy import refusal
 from tests.support import REPOSITORY, torchcrate, torchcrate_json
+from torchcrate.builder import report
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.image import engine
 from torchcrate.builder.reference import Reference
-from torchcrate.builder.settings.resolve import from_keywords
+from torchcrate.builder.settings.resolve import from_keywords, resolve
 from torchcrate.builder.ship import push, save
 from torchcrate.builder.ship.registry import oci
 
@@ -69,6 +71,17 @@ def test_an_archives_place_is_checked(tmp_path):
 @pytest.mark.slow
 def test_inspect_refuses_what_is_no_name():
     assert "not an image's name" in torchcrate("inspect", "Net:1+cu130", status=2).stderr
+
+
+def test_a_key_given_as_text_is_not_shown(caplog):
+    kind = "ENCRYPTED SIGSTORE PRIVATE KEY"
+    key = f"-----BEGIN {kind}-----\nc2VjcmV0\n-----END {kind}-----"
+    with caplog.at_level(logging.INFO):
+        [settings] = resolve(["push"], {}, {"COSIGN_KEY": key}, None)
+
+    assert settings.push.cosign_key == key
+    assert "COSIGN_KEY" in caplog.text
+    assert "c2VjcmV0" not in caplog.text + report.next_command("deploy", settings)
 
 
 @pytest.fixture

@@ -232,7 +232,7 @@ def test_the_tag_waits_for_the_signature(image, proxy, key):
     assert image.reference.tag not in tags_of(image.reference.name)
 
     proxy.faults.clear()
-    assert remote(send(image, cosign_key=str(key)).reference).signed
+    assert remote(send(image, cosign_key=key.read_text()).reference).signed
 
 
 @pytest.mark.slow

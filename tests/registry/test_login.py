@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import shutil
+import threading
 import time
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import pytest
 
 from tests.registry.images import assert_reads_back, send, small_image
 from tests.registry.proxy import IDENTITY_TOKEN, Answer, Proxy, Server, refusal
-from tests.registry.servers import PASSWORD, USER, write_login
+from tests.registry.servers import PASSWORD, USER, certificate, docker_registry, write_login
 from torchcrate.builder.errors import InputError, StepError, TorchcrateError
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.push import PushSettings
@@ -69,6 +70,20 @@ def test_the_engines_authorities_are_trusted(folder, secured_registry, secured_i
     shutil.copy(secured_registry.ca, certificates / "ca.crt")
     with pytest.raises(StepError, match=f"(?s)not logged in.*docker login {secured_registry.host}"):
         send(secured_image)
+
+
+@pytest.mark.slow
+def test_a_client_certificate_is_presented(home, tmp_path):
+    cert, key = certificate(tmp_path, "client")
+    with docker_registry(tmp_path / "registry", tls=True, client_ca=cert) as registry:
+        image = small_image(tmp_path, f"{registry.host}/net")
+        with pytest.raises(StepError):
+            send(image, registry_ca=registry.ca)
+
+        (folder := home / ".docker/certs.d" / registry.host).mkdir(parents=True)
+        shutil.copy(cert, folder / "client.cert")
+        shutil.copy(key, folder)
+        assert send(image, registry_ca=registry.ca).transfer.uploaded == 4
 
 
 def test_an_unknown_authority_is_refused_even_with_plain_http(secured_image):
@@ -149,6 +164,18 @@ def test_a_token_that_expires_during_an_upload_is_renewed(token_image, token_pro
 
     assert_reads_back(send(token_image, parallel_uploads=1), tmp_path, AS_USER)
     assert statuses == [401]
+
+
+def test_uploads_that_are_refused_together_all_go_on(token_image, token_proxy, tmp_path):
+    def refuse(request):
+        all_in_flight.wait(60)
+        return token_proxy.forward(replace(request, headers={**request.headers, "Authorization": "Bearer x"}))
+
+    all_in_flight = threading.Barrier(4)
+    token_proxy.inject(lambda request: request.uploads_layer, refuse, times=4)
+
+    assert_reads_back(send(token_image), tmp_path, AS_USER)
+    assert len(token_proxy.layer_uploads) == 8
 
 
 def test_a_token_is_reused_until_it_nears_its_end(token_image, tokens):

@@ -49,12 +49,14 @@ class Authenticator:
         with self._lock:
             self._scheme = found[1].lower()
             self._parameters = {key.lower(): quoted or bare for key, quoted, bare in reversed(pairs)}
-            had_token = self._tokens.pop(scopes, None) is not None
+            self._tokens.pop(scopes, None)
             # A helper's password expires too.
-            previous, self.login = self.login, credentials.find(self._transport.host, self._repository)
+            self.login = credentials.find(self._transport.host, self._repository)
             if self.login:
                 self.secrets += [self.login.secret, self.login.basic]
-            return had_token or self.login != previous or "Authorization" not in response.request.headers
+            # Sending a wrong password twice would only bring a lock-out nearer.
+            refused = response.request.headers.get("Authorization")
+            return self._scheme == "bearer" or bool(self.login and refused != f"Basic {self.login.basic}")
 
     def header(self, scopes: Scopes) -> tuple[httpx.URL, str] | None:
         with self._lock:

@@ -16,7 +16,14 @@ from torchcrate.builder.ship.registry.auth import Authenticator, Scopes
 from torchcrate.builder.ship.registry.credentials import canonical_host
 from torchcrate.builder.ship.registry.failures import RegistryError
 from torchcrate.builder.ship.registry.oci import Blob, Manifest
-from torchcrate.builder.ship.registry.transport import Body, Transport, address, location, origin
+from torchcrate.builder.ship.registry.transport import (
+    NOT_CONNECTED,
+    Body,
+    Transport,
+    address,
+    location,
+    origin,
+)
 
 T = TypeVar("T")
 
@@ -39,7 +46,7 @@ class Registry:
                 return self._unless_transient(self.transport.ping())
             except failures.TransientError as error:
                 # A wrong name should not take as long to report as a busy registry is waited for.
-                if isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+                if isinstance(error.__cause__, NOT_CONNECTED):
                     error.most_retries = _RETRIES_WHEN_UNREACHABLE
                 raise
 

@@ -19,6 +19,8 @@ from torchcrate.builder.ship.registry.failures import RegistryError, TransientEr
 # A function, so that the body can be sent again.
 Body = bytes | Callable[[], Iterable[bytes]] | None
 
+NOT_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+
 _MAX_REDIRECTS = 8
 _MAX_ANSWER_BYTES = 16 << 20
 # A registry may take minutes to move a large layer into its storage before it answers.
@@ -107,7 +109,7 @@ class Transport:
         try:
             return self.send("GET", self.url.join("/v2/"))
         except TransientError as error:
-            if self.url.scheme == "http" or not isinstance(error.__cause__, httpx.ConnectError):
+            if self.url.scheme == "http" or not isinstance(error.__cause__, NOT_CONNECTED):
                 raise
             plain = httpx.URL(f"http://{self.host}")
             if not self._allows(plain):
@@ -184,7 +186,7 @@ class Transport:
                 f"Give its authority as REGISTRY_CA=ca.pem or in /etc/docker/certs.d/{self.host}/ca.crt, "
                 "and check that the certificate is for this name.",
             )
-        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+        if isinstance(error, NOT_CONNECTED):
             return TransientError(
                 f"Cannot reach {server}: {reason}.",
                 "Check the registry's name and port, the network and HTTPS_PROXY. "
