@@ -101,7 +101,7 @@ def bench_command(
     @_each_note_once()
     def one(settings: Settings) -> str:
         found = bench.bench(settings, formats, repeats)
-        rows = [("VARIANT", "DEVICE", *_TIMING_COLUMNS, "MEMORY", "DIFFERENCE")]
+        rows: list[Sequence[str]] = [("VARIANT", "DEVICE", *_TIMING_COLUMNS, "MEMORY", "DIFFERENCE")]
         for row in found.results:
             on_gpu = f" + {progress.human_size(row.gpu_memory)} on the GPU" if row.gpu_memory else ""
             memory = progress.human_size(row.memory) + on_gpu
@@ -157,7 +157,7 @@ def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: 
     def one(settings: Settings) -> str:
         found = tune.tune(settings, space, max_latency_ms, repeats)
         details = findings.write(found, settings.output.out_dir)
-        rows = [("FORMAT", "PRECISION", "BATCH", *_TIMING_COLUMNS, "")]
+        rows: list[Sequence[str]] = [("FORMAT", "PRECISION", "BATCH", *_TIMING_COLUMNS, "")]
         for trial in found.trials:
             status = "recommended" if trial == found.best else _first_line(trial.dropped or "")
             rows.append(

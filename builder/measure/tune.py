@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from torchcrate.builder import output, pipeline, progress
 from torchcrate.builder.errors import StepError, TorchcrateError
@@ -119,7 +120,7 @@ def _sweep(folder: ModelFolder, wanted: Sequence[Trial], limit_ms: float, effort
     with tempfile.TemporaryDirectory(prefix="torchcrate-") as scratch:
         journal = Path(scratch, "journal")
         journal.touch()
-        death = []
+        death: list[dict[str, Any]] = []
         try:
             worker.call(f"{RUNNING}:sweep", folder, sizes, limit_ms, effort, journal)
         except (TorchcrateError, ServingError) as error:

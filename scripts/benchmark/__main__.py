@@ -13,7 +13,7 @@ from torchcrate.builder.errors import InputError
 
 from . import building, gpu, scaling, serving
 from .contestants import PEERS
-from .processes import forget_settings
+from .processes import compile_libraries, forget_settings
 from .results import Results, machine
 
 PARTS = {"building": building, "serving": serving, "scaling": scaling, "gpu": gpu}
@@ -34,7 +34,7 @@ def _options() -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all but gpu")
     add("--gpu", action="store_true", help="the same as the part gpu")
     add("--repeats", type=_count, default=3, help="default: 3")
-    add("--seconds", type=_count, default=4, help="of the longest load on a server; default: 4")
+    add("--seconds", type=_count, default=3, help="of the longest load on a server; default: 3")
     add("--out", type=Path, default=Path("out/benchmark"), help="default: out/benchmark")
     add("--show", action="store_true", help="measure nothing, and print the results that --out holds")
     add("--model", default="resnet50", help="serving, scaling, gpu: a classifier; default: resnet50")
@@ -61,6 +61,7 @@ def _part(name: str, options: argparse.Namespace) -> None:
     command = f"`make benchmark ARGS={shlex.quote(shlex.join(sys.argv[1:]))}`".replace(" ARGS=''", "")
     notes = {"Command": command, "Machine": machine(), "Repeats": str(options.repeats)}
     results = Results(path, {"notes": notes})
+    compile_libraries()
     try:
         PARTS[name].run(options, results)
     except BaseException:

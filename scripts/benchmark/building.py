@@ -35,6 +35,7 @@ ANOTHER, UNCHANGED = "Another model, verified and pushed, s", "Unchanged rerun, 
 SIZE, MEMORY = "Image size, MB", "Builder's peak memory outside the model worker, MB"
 ONNX = "torchcrate ONNX"
 _MEMORY_GOAL_MB = 300
+_PIPELINES: list[type[Torchcrate | HandWritten]] = [Torchcrate, HandWritten]
 
 
 def run(options: Namespace, results: Results) -> None:
@@ -44,7 +45,7 @@ def run(options: Namespace, results: Results) -> None:
         with progress.step("Gathering the base, the wheels and the weights"):
             given = _gather(folder)
         for repeat in range(options.repeats):
-            for kind in in_turn((Torchcrate, HandWritten), repeat):
+            for kind in in_turn(_PIPELINES, repeat):
                 with progress.step(f"Building: {kind.name}, repeat {repeat + 1}"):
                     _measure(kind, given, results)
 
@@ -84,7 +85,7 @@ def _gather(folder: Path) -> Given:
         repository, _, commit = exported.folder.info.weights.source.removeprefix("hf:").partition("@")
         weights[model] = hub.fetch(repository, commit).weights
         best_class[model] = exported.report["prediction"]["predictions"][0]["index"]
-    engine, settings, archive = connect(), ImageSettings(), folder / "base.tar"
+    engine, settings, archive = connect(), from_keywords({}).image, folder / "base.tar"
     base.choose(engine, settings)
     name = f"{base.KEPT_REPOSITORY}:{base.python_version(settings)}-amd64"
     with archive.open("wb") as file:

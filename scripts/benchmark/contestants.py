@@ -67,17 +67,18 @@ def _litserve(python: Path, setup: Setup, port: int, folder: Path) -> Launch:
 
 
 def _bentoml(python: Path, setup: Setup, port: int, folder: Path) -> Launch:
-    command = [python, "-m", "bentoml", "serve", f"{_APPS}.bentoml_app:Service", "--host=127.0.0.1"]
+    command: Command = [python, "-m", "bentoml", "serve", f"{_APPS}.bentoml_app:Service", "--host=127.0.0.1"]
     env = {"BENTOML_DO_NOT_TRACK": "True", "BENTOML_HOME": str(folder / "home")}
     return Launch([*command, f"--port={port}"], env=env, form_field="pictures")
 
 
 def _torchserve(python: Path, setup: Setup, port: int, folder: Path) -> Launch:
     """The model is a folder rather than a .mar, which spares it the unzipping."""
-    model = {"modelName": "model", "modelVersion": "1.0", "handler": f"{_APPS}.torchserve_handler:handle"}
+    model = {"modelName": "model", "modelVersion": "1.0", "handler": "handler.py"}
     manifest = folder / "store" / "model" / "MAR-INF" / "MANIFEST.json"
     manifest.parent.mkdir(parents=True)
     manifest.write_text(json.dumps({"runtime": "python", "model": model}))
+    (manifest.parent.parent / "handler.py").write_text(f"from {_APPS}.torchserve_handler import handle\n")
     workers = {"minWorkers": setup.workers, "maxWorkers": setup.workers, "responseTimeout": 300}
     batching = {"batchSize": setup.batch, "maxBatchDelay": _BATCH_WAIT_MS if setup.batch > 1 else 0}
     properties = {
@@ -96,7 +97,7 @@ def _torchserve(python: Path, setup: Setup, port: int, folder: Path) -> Launch:
         '<Configuration><Appenders><Console name="out"/></Appenders>'
         '<Loggers><Root level="warn"><AppenderRef ref="out"/></Root></Loggers></Configuration>'
     )
-    command = [
+    command: Command = [
         *(python.with_name("torchserve"), "--start", "--foreground", "--ncs", "--disable-token-auth"),
         *(
             "--ts-config=config.properties",

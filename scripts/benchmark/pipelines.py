@@ -41,7 +41,8 @@ class HandWritten:
     def image(self, model: str) -> str:
         given, name = self._given, f"{self._sandbox.registry}/{model}"
         run([sys.executable, BASELINE / "export.py", model, given.weights[model], CAT], given.context)
-        self._sandbox.docker("build", f"--build-arg=BASE={given.base}", "--tag", name, given.context)
+        options = ("--network=none", f"--build-arg=BASE={given.base}", f"--tag={name}")
+        self._sandbox.docker("build", *options, given.context)
         given.require_class(model, int(self._sandbox.docker("run", "--rm", name, "python3", "/check.py")))
         return name
 

@@ -34,6 +34,20 @@ def forget_settings() -> None:
             del os.environ[name]
 
 
+def compile_libraries() -> None:
+    """Without bytecode, every process would spend seconds compiling torch, as no deployed one does."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    ours = (
+        "builder.cli.push",
+        "builder.ship.push",
+        "builder.report",
+        "builder.model.convert",
+        "serving.server",
+    )
+    modules = ", ".join(["torchvision", "safetensors.torch", *(f"torchcrate.{name}" for name in ours)])
+    subprocess.run([sys.executable, "-c", f"import {modules}"], check=True)
+
+
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """A second Ctrl-C must not cut the clean-up short."""

@@ -15,6 +15,7 @@ from torchcrate.builder import cache, progress
 from torchcrate.serving import cpus
 
 Cell = tuple[str, str]  # a measure, and who was measured
+Relation = Literal["at least", "at most", "below"]
 
 
 class Results:
@@ -58,7 +59,7 @@ class Goal:
     title: str
     over: Cell
     under: Cell
-    relation: Literal["at least", "at most", "below"] = "at least"
+    relation: Relation = "at least"
     bound: float | None = None
 
     def row(self, results: Results) -> list[str]:

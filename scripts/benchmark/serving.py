@@ -17,7 +17,7 @@ from torchcrate.serving.folder import ModelFolder
 from . import venvs, workloads
 from .contestants import FORMATS, OURS, OURS_ONNX, PEERS, Setup
 from .processes import PeakMemory, scratch
-from .results import Goal, Results, goal_table, note_list, number, sample_table, table
+from .results import Goal, Relation, Results, goal_table, note_list, number, sample_table, table
 from .server import Server, settle, started
 from .workloads import Question
 
@@ -95,8 +95,7 @@ class _Rounds:
     def __init__(self, results: Results, repeats: int) -> None:
         self.results, self.repeats = results, repeats
         self.stack = ExitStack()  # holds the servers that won their sweep
-        cores = cpus.available()
-        self.setups = list(dict.fromkeys([Setup(1, 1), Setup(1, 8), Setup(cores, 1), Setup(cores, 4)]))
+        self.setups = list(dict.fromkeys([Setup(1, 1), Setup(1, 8), Setup(cpus.available(), 1)]))
 
     def with_the_model(self, peers: Sequence[str], export: Export, scenarios: Sequence[Scenario]) -> None:
         entries = {who: self._sweep(who, who, _OUR_SETUPS, export, scenarios) for who in FORMATS}
@@ -110,7 +109,7 @@ class _Rounds:
             self._bare(export)
 
     def overhead(self, peers: Sequence[str], export: Export, scenarios: Sequence[Scenario]) -> None:
-        setups = [setup for setup in self.setups if setup != Setup(1, 8)]
+        setups = [setup for setup in self.setups if setup.batch == 1]  # a free model gains nothing
         entries = {OURS: self._sweep(OURS, OURS, _OUR_SETUPS, export, scenarios)}
         entries |= {who: self._sweep(who, who, setups, export, scenarios) for who in peers}
         list(self._repeated(entries, scenarios))
@@ -182,7 +181,7 @@ def _folder(who: str, setup: Setup, export: Export) -> ModelFolder:
 def markdown(results: Results) -> list[str]:
     def against_peers(measure: str, who: str, bound: float) -> Goal:
         lowest = measure in (LATENCY, START, MEMORY)
-        relation = "below" if measure == MEMORY else "at most" if lowest else "at least"
+        relation: Relation = "below" if measure == MEMORY else "at most" if lowest else "at least"
         title = measure + (", ONNX" if who == OURS_ONNX else "")
         return Goal(title, (measure, who), results.best(measure, PEERS, lowest), relation, bound)
 

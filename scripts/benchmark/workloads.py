@@ -13,7 +13,7 @@ from torchcrate.builder.model.export import CAT, export_model
 from torchcrate.builder.settings.resolve import from_keywords
 from torchcrate.serving.folder import ModelFolder
 
-from .processes import REPOSITORY, run
+from .processes import REPOSITORY, Command, run
 
 MODELS = Path(__file__).with_name("models.py")
 NEAR_FREE = f"{MODELS}:near_free"
@@ -57,7 +57,7 @@ def exporter(model: str) -> Callable[[str, int], ModelFolder]:
 
 def questions(model: ModelFolder, folder: Path, *sizes: tuple[int, int]) -> list[Question]:
     paths = [_picture(folder, size) for size in sizes]
-    command = [sys.executable, "-m", f"{__package__}.peers.classifier", model.path, *paths]
+    command: Command = [sys.executable, "-m", f"{__package__}.peers.classifier", model.path, *paths]
     scores = json.loads(run(command, folder, {"PYTHONPATH": str(REPOSITORY)}))
     return [Question(path.read_bytes(), row) for path, row in zip(paths, scores, strict=True)]
 
