@@ -21,14 +21,17 @@ from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import backends, selfcheck
 from torchcrate.serving.folder import ModelFolder
 
-SMALL = {"classification": 64, "segmentation": 96, "detection": 320}
+SMALL = {"classification": 64, "segmentation": 96, "detection": 160}
+FEW_BOXES = {"rpn_post_nms_top_n_test": 50, "box_detections_per_img": 10}
 
 
-def small_size(name: str) -> int | None:
-    """None for a model that takes only its own size."""
+def small(name: str) -> dict[str, Any]:
+    """Settings that make a model cheap to run, with all its layers."""
     facts = zoo.MODELS[name]
-    fixed = zoo.size_argument(name) or name.startswith("ssd")
-    return None if fixed else max(SMALL[facts.task], facts.min_size)
+    if zoo.size_argument(name) or name.startswith("ssd"):
+        return {}  # it takes only its own size
+    size = {"image_size": max(SMALL[facts.task], facts.min_size)}
+    return {**size, "model_args": FEW_BOXES} if "rcnn" in name else size
 
 
 def try_model(settings: ModelSettings, name: str) -> dict[str, Any]:
@@ -80,10 +83,10 @@ def main() -> int:
     options.results.touch()
     earlier = [json.loads(line) for line in options.results.read_text().splitlines()]
 
+    gc.set_threshold(200_000)  # as the export's worker does
     results = []
     for name in options.models or zoo.MODELS:
-        given = {"model": name, "weights": "none", "image_size": None if options.native else small_size(name)}
-        given.update(chosen)
+        given = {"model": name, "weights": "none", **({} if options.native else small(name)), **chosen}
         result = next((done for done in earlier if done["settings"] == given and not done["failure"]), None)
         if result is None:
             result = {

@@ -15,16 +15,18 @@ import torch
 
 import torchcrate
 from torchcrate.builder import cache, progress
-from torchcrate.builder.errors import StepError, TorchcrateError
-from torchcrate.builder.model import formats, probes
+from torchcrate.builder.errors import InputError, StepError, TorchcrateError
+from torchcrate.builder.model import formats, probes, quick_import
 from torchcrate.builder.model.job import Job
 from torchcrate.builder.model.naming import model_name
 from torchcrate.builder.model.sources import load as sources
+from torchcrate.builder.model.sources import spec
 from torchcrate.builder.model.sources.loaded import Loaded
 from torchcrate.builder.model.tolerances import tolerances_for
 from torchcrate.builder.model.verify import Verified, verify
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.preprocessing.errors import PictureError
 from torchcrate.preprocessing.pipeline import prepare
 from torchcrate.serving import devices
 from torchcrate.serving.backends.base import Row
@@ -39,6 +41,8 @@ def from_settings(
 ) -> dict[str, Any]:
     """Fill the folder `path`. Returns the report, and the hashes of the user's code that went into it."""
     with progress.step(f"Loading {name}"):
+        if isinstance(spec.source_of(settings), spec.Torchvision):
+            quick_import.import_torchvision()
         loaded = sources.load(settings, revisions)
     code = {str(file): cache.file_sha256(file) for file in loaded.code_files}
     return {"report": write_folder(loaded, settings, name, sample, suffix, path), "code": code}
@@ -63,7 +67,10 @@ def write_folder(
     loaded: Loaded, settings: ModelSettings, name: str, sample: bytes, suffix: str, path: Path
 ) -> dict[str, Any]:
     """Converts `loaded.module` to the precision in place. Returns the report."""
-    prepared = prepare(sample, loaded.recipe)
+    try:
+        prepared = prepare(sample, loaded.recipe)
+    except PictureError as error:
+        raise InputError(f"SAMPLE_IMAGE cannot be prepared: {error}", "Give another picture.") from error
     chosen = formats.named(settings.format)
     path.mkdir()
     with torch.no_grad(), quietly():

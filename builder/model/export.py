@@ -29,7 +29,7 @@ _MAX_SAMPLE_BYTES = 64 << 20
 _FOLDER, _RECORD = "model", "record.json"
 # What a model folder's bytes, or the checks that it passed, depend on.
 _OWN_SOURCE = ("builder/model", "preprocessing", "serving/backends", "serving/tasks")
-_OWN_FILES = ("comparison", "folder", "outputs", "tasks")
+_OWN_FILES = ("comparison", "folder", "outputs")
 _PACKAGES = ("torch", "torchvision", "numpy", "pillow")
 
 
@@ -41,7 +41,8 @@ def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> 
         cache.remember("samples", digest, True)
     identity = sources.identify(settings, revisions)
     name = model_name(settings)
-    plain = {key: value for key, value in settings if key != "model" and not isinstance(value, Path)}
+    # Files count by their content, which `identity` and `digest` hold.
+    plain = {key: value for key, value in settings if key != "model" and not isinstance(value, Path | None)}
     packages = (*_PACKAGES, *formats.named(settings.format).packages)
     key = cache.key_of(identity, name, plain, digest, _installed(packages), _own_source())
 
@@ -56,7 +57,8 @@ def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> 
             _picture_suffix(settings, sample),
             path / _FOLDER,
         )
-        record = worker.call("torchcrate.builder.model.convert:from_settings", *arguments)
+        with progress.step(f"Exporting {name}"):
+            record = worker.call("torchcrate.builder.model.convert:from_settings", *arguments)
         (path / _RECORD).write_text(json.dumps(record))
 
     def current(path: Path) -> bool:
@@ -131,4 +133,4 @@ def _own_source() -> str:
     root = Path(torchcrate.__file__).parent
     files = [file for part in _OWN_SOURCE for file in sorted((root / part).rglob("*.py"))]
     files += [root / "serving" / f"{name}.py" for name in _OWN_FILES]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

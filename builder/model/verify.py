@@ -36,7 +36,9 @@ def verify(folder: ModelFolder, eager: torch.nn.Module, probes: Probes) -> Verif
             f"The saved file does not load again: {last_line(error.__cause__ or error)}."
         ) from error
     tensors = compare_tensors(folder, model, eager)
-    error, row = compare_outputs(folder.info, model, probes)
+    # Optimising a TorchScript graph takes longer than these few runs. The self-check covers it.
+    with torch.jit.optimized_execution(False):
+        error, row = compare_outputs(folder.info, model, probes)
     return Verified(
         model.device, model.device_name, error, folder.info.tolerances[model.device], tensors, row
     )

@@ -50,4 +50,4 @@ def _tensors(path: Path, model: Any) -> dict[str, Any]:
     return tensors_of(model.module)
 
 
-FORMAT = Format(".pt2", lambda job: ("export",), _write, _tensors)
+FORMAT = Format(".pt2", lambda job: ("export",), _write, _tensors, packages=_LOADS_WITH)

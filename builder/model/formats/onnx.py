@@ -86,6 +86,6 @@ FORMAT = Format(
     _write,
     _tensors,
     complete=False,
-    packages=("onnx", "onnxscript", "onnxruntime"),
+    packages=("onnx", "onnx_ir", "onnxscript", "onnxruntime"),
     check=_check,
 )

@@ -1,0 +1,117 @@
+"""`export_model` and `export_module`: the worker, the cache and the bytes."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.export.making import verdict_of
+from tests.models import tiny
+from tests.support import CAT
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.model import worker
+from torchcrate.builder.model.export import export_model, export_module
+from torchcrate.builder.settings.model import ModelSettings
+
+FACTORY = """
+import tiny
+print("hello from the factory")
+
+def build():
+    return tiny.classifier()
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / "cache"))
+
+
+def project(folder):
+    folder.mkdir()
+    shutil.copy(tiny.__file__, folder)
+    (folder / "net.py").write_text(FACTORY)
+    return {"model": f"{folder / 'net.py'}:build", "image_size": 32}
+
+
+def contents(export):
+    return {file.name: file.read_bytes() for file in export.folder.path.iterdir()}
+
+
+class Started(Exception):
+    pass
+
+
+def forbid_work(monkeypatch):
+    def call(*arguments):
+        raise Started
+
+    monkeypatch.setattr(worker, "call", call)
+
+
+@pytest.mark.parametrize("data", [b"", b"not a picture", CAT.read_bytes()[:5000]])
+def test_a_sample_that_is_no_picture_is_refused_before_any_work(tmp_path, monkeypatch, data):
+    forbid_work(monkeypatch)
+    (sample := tmp_path / "sample.png").write_bytes(data)
+    with pytest.raises(InputError, match=r"SAMPLE_IMAGE=.*sample.png"):
+        export_model(ModelSettings(model="resnet18", sample_image=sample))
+
+
+@pytest.mark.slow
+def test_the_cache_follows_content(tmp_path, monkeypatch, capfd):
+    values = project(tmp_path / "my prøject")
+    first = export_model(ModelSettings(**values))
+    assert "hello" not in capfd.readouterr().out
+    assert verdict_of(first.folder).passed
+
+    program = (
+        "import json, sys\n"
+        "from torchcrate.builder.model.export import ModelSettings, export_model\n"
+        "print(export_model(ModelSettings(**json.loads(sys.argv[1]))).folder.path)\n"
+        "assert not {'torch', 'numpy', 'PIL'} & set(sys.modules)"
+    )
+    hit = subprocess.run([sys.executable, "-c", program, json.dumps(values)], capture_output=True, text=True)
+    assert (hit.stdout.strip(), hit.stderr) == (str(first.folder.path), "")
+
+    forbid_work(monkeypatch)
+    sample = shutil.copy(CAT, tmp_path / "same.jpg")
+    assert export_model(ModelSettings(**values, sample_image=sample)) == first
+    sample.write_bytes(CAT.read_bytes() + b"\0")
+    for change in ({"sample_image": sample}, {"batch_size": 2}, {"name": "other"}, {"mean": 0.5}):
+        with pytest.raises(Started):
+            export_model(ModelSettings(**values, **change))
+    imported = tmp_path / "my prøject" / "tiny.py"
+    imported.write_text(imported.read_text().replace("0.5", "0.6"))
+    with pytest.raises(Started):
+        export_model(ModelSettings(**values))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "values", [{}, {"method": "trace"}, {"format": "export"}, {"format": "onnx", "device": "cpu"}], ids=str
+)
+def test_another_place_cache_and_thread_count_give_the_same_bytes(tmp_path, monkeypatch, values):
+    made = []
+    for place in ("1", "2"):
+        for name in ("PYTHONHASHSEED", "OMP_NUM_THREADS"):
+            monkeypatch.setenv(name, place)
+        monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / f"cache {place}"))
+        made.append(contents(export_model(ModelSettings(**project(tmp_path / place), **values))))
+    assert len(made[0]) == 4
+    assert made[0] == made[1]
+
+
+def test_a_module_in_memory_is_exported_and_left_as_it_was():
+    module, random, threads = tiny.classifier().train(), torch.get_rng_state(), torch.get_num_threads()
+    made = export_module(module, ModelSettings(name="mine", image_size=32, precision="bf16"))
+    assert made.folder.model_file.name == "mine_gpu_32_1.pt"
+    assert verdict_of(made.folder).passed
+    assert module.training and module.fc.weight.requires_grad and module.fc.weight.dtype == torch.float32
+    assert torch.equal(torch.get_rng_state(), random) and torch.get_num_threads() == threads
+    retrained = export_module(
+        tiny.classifier(seed=1), ModelSettings(name="mine", image_size=32, precision="bf16")
+    )
+    assert retrained.folder.path != made.folder.path
