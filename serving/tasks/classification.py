@@ -22,7 +22,7 @@ def answer(outputs: NDArray[Any], labels: Labels, top_k: int) -> dict[str, Any]:
 def probabilities(outputs: NDArray[Any]) -> NDArray[np.float64]:
     values = outputs.astype(np.float64).ravel()
     if values.size == 1:
-        return (1 + np.tanh(values / 2)) / 2
+        return np.asarray((1 + np.tanh(values / 2)) / 2)
     # A model that ends in a softmax must not get a second one.
     if values.min() >= 0 and abs(values.sum() - 1) < _SUM_TOLERANCE:
         return values

@@ -23,7 +23,7 @@ def in_picture(
         in_input = (pixels + 0.5) * placement.scale[axis] + placement.offset[axis]
         in_mask = np.floor(in_input * mask.shape[axis] / input_size[axis]).astype(np.intp)
         indices.append(np.clip(in_mask + 1, 0, mask.shape[axis] + 1))
-    return np.pad(mask, 1).take(indices[0], axis=0).take(indices[1], axis=1)
+    return np.asarray(np.pad(mask, 1).take(indices[0], axis=0).take(indices[1], axis=1))
 
 
 def encoded(mask: Image.Image) -> str:

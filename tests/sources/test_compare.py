@@ -99,6 +99,16 @@ def test_an_exported_program(saved, tmp_path):
     assert "fc.bias" in [each.key for each in compare_files(path, saved(classifier(seed=1).state_dict()))]
 
 
+def test_onnx_files(tmp_path):
+    from onnx import helper, numpy_helper, save
+
+    for name, bias in (("a", STATE["fc.bias"]), ("b", -STATE["fc.bias"])):
+        graph = helper.make_graph([], "net", [], [], [numpy_helper.from_array(bias.numpy(), "fc.bias")])
+        save(helper.make_model(graph, producer_name="pytorch"), tmp_path / name)
+    assert compare_files(tmp_path / "a", tmp_path / "a") == []
+    assert [each.key for each in compare_files(tmp_path / "a", tmp_path / "b")] == ["fc.bias"]
+
+
 def test_the_command(saved, worker_here):
     def run(*arguments):
         return CliRunner().invoke(compare_command, list(map(str, arguments)))

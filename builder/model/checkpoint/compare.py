@@ -33,7 +33,8 @@ def compare_files(
 
     `keys` chooses, as CHECKPOINT_KEY does, in a file that holds several sets of weights.
     """
-    return differences(*_states(Path(left), Path(right), keys, allow_pickle), ignore)
+    one, other = _states(Path(left), Path(right), keys, allow_pickle)
+    return differences(one, other, ignore)
 
 
 def report(

@@ -22,7 +22,7 @@ from torchcrate.builder.model.sources import recipes, spec, zoo
 from torchcrate.builder.model.sources.draft import Draft, replaced
 from torchcrate.builder.model.sources.stored import Stored
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.preprocessing.recipe import Fit, Recipe
 
 _AUXILIARY_HEADS = ("AuxLogits", "aux1", "aux2", "aux_classifier")
 _RANDOM_FILLS = (
@@ -86,11 +86,12 @@ def _recipe(preset: Any, side: int, module: nn.Module) -> Recipe | None:
     if not hasattr(preset, "resize_size"):
         return None  # A detector says what it needs itself.
     resize = preset.resize_size[0]
-    fit = "crop" if hasattr(preset, "crop_size") else "stretch"
+    fit: Fit = "crop" if hasattr(preset, "crop_size") else "stretch"
     recipe = Recipe(
         (side, side), (resize, resize), preset.interpolation.value, tuple(preset.mean), tuple(preset.std), fit
     )
-    return recipes.scaled(recipe, (module.image_size,) * 2) if hasattr(module, "image_size") else recipe
+    side = getattr(module, "image_size", side)  # a ViT may have been built for another
+    return recipes.scaled(recipe, (side, side))
 
 
 def _build(name: str, arguments: dict[str, Any]) -> nn.Module:
