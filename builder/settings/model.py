@@ -17,6 +17,7 @@ from torchcrate.builder.settings.fields import (
     whole,
 )
 from torchcrate.preprocessing.recipe import Fit, Interpolation
+from torchcrate.serving.backends import FORMATS
 from torchcrate.serving.folder import Precision, Target, Task
 
 MAX_BATCH_SIZE = 1024
@@ -97,6 +98,6 @@ class ModelSettings(Group):
         "fp32", description="fp32, fp16 or bf16."
     )
     device: Annotated[Target, choice("gpu", "cpu", cuda="gpu")] = Field("gpu", description="gpu or cpu.")
-    format: Annotated[str, choice("torchscript", "export", "onnx")] = Field(
+    format: Annotated[str, choice(*FORMATS)] = Field(
         "torchscript", description="torchscript, export (.pt2) or onnx."
     )
