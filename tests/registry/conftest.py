@@ -1,4 +1,5 @@
 import itertools
+import os
 import uuid
 
 import pytest
@@ -76,3 +77,21 @@ def home(tmp_path, monkeypatch, new_machine):
     monkeypatch.setattr(failures, "FIRST_PAUSE_SECONDS", 0.001)
     new_machine()
     return folder
+
+
+@pytest.fixture
+def config(home):
+    (home / ".docker").mkdir(parents=True)
+    return home / ".docker/config.json"
+
+
+@pytest.fixture
+def helper(tmp_path, monkeypatch):
+    """Installs docker-credential-test with the given shell script."""
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    def install(script):
+        (program := tmp_path / "docker-credential-test").write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+
+    return install

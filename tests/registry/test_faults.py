@@ -1,4 +1,9 @@
 import email.utils
+import pickle
+import signal
+import subprocess
+import sys
+import threading
 import time
 from dataclasses import replace
 
@@ -6,7 +11,8 @@ import pytest
 
 from tests.registry.images import assert_reads_back, send, small_image
 from tests.registry.proxy import DROP, Answer, Server, refusal
-from tests.support import free_port
+from tests.support import REPOSITORY, free_port
+from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.ship.registry import failures
 from torchcrate.builder.ship.registry.failures import TransientError
@@ -83,6 +89,36 @@ def test_retries_end_and_leave_no_tag(proxy, image):
     bodies = [request.body for request in proxy.layer_uploads]
     assert bodies.count(bodies[0]) == 4
     assert not any(request.writes_manifest for request in proxy.requests)
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_a_stalled_upload(proxy, image, tmp_path):
+    def stall(request):
+        stalled.set()
+        released.wait()
+        return DROP
+
+    stalled, released = threading.Event(), threading.Event()
+    proxy.inject(STAGES["layer"], stall, times=1)
+    (saved := tmp_path / "image.pickle").write_bytes(pickle.dumps(image))
+    script = (
+        "import pickle, signal, sys; from tests.registry.images import send; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); send(pickle.load(open(sys.argv[1], 'rb')))"
+    )
+    pushing = subprocess.Popen(
+        [sys.executable, "-c", script, saved], cwd=REPOSITORY, stderr=subprocess.DEVNULL
+    )
+    try:
+        assert stalled.wait(120)
+        pushing.send_signal(signal.SIGINT)
+        assert pushing.wait(120) == -signal.SIGINT
+    finally:
+        pushing.kill()
+        released.set()
+
+    assert not any(request.writes_manifest for request in proxy.requests)
+    assert [file for file in cache.folder("uploads").iterdir() if file.name != cache.TAG] == []
+    assert_reads_back(send(image), tmp_path)
 
 
 def test_pauses_double_and_respect_retry_after():

@@ -52,7 +52,7 @@ def origin(url: httpx.URL) -> tuple[str, str, int | None]:
 
 def certificate_files(host: str, pattern: str) -> list[Path]:
     """From the folders where Docker and Podman keep each registry's certificates."""
-    roots = ["/etc/docker", "/etc/containers", Path.home() / ".config/containers"]
+    roots: list[str | Path] = ["/etc/docker", "/etc/containers", Path.home() / ".config/containers"]
     roots.append(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
     folders = [Path(root, "certs.d", host) for root in roots]
     return [file for folder in folders if os.access(folder, os.R_OK) for file in sorted(folder.glob(pattern))]
