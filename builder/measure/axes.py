@@ -7,7 +7,7 @@ from typing import Any
 from torchcrate.builder.settings import Settings
 from torchcrate.serving import backends
 
-FORMATS = tuple(sorted(backends.FORMATS, key=lambda name: name != "torchscript"))
+FORMATS = tuple(sorted(backends.FORMATS, key=lambda name: name != "torchscript"))  # the default first
 
 
 def chosen(variants: Sequence[Settings], key: str) -> tuple[Any, ...]:

@@ -68,9 +68,10 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
         return axes.in_format(settings, format, precision=precision, batch_size=batch_size)
 
     # The plainest export. If this fails, the fault is the model's, and no sweep would help.
-    plain = export_model(variant("torchscript", "fp32").model, revisions)
+    first = min(space.formats or axes.FORMATS, key=axes.FORMATS.index)
+    plain = export_model(variant(first, "fp32").model, revisions)
     on_gpu = plain.report["device"] == "cuda"
-    if settings.model.device == "gpu" and not on_gpu:
+    if plain.folder.info.device == "gpu" and not on_gpu:
         progress.warn("No GPU can be used here. This tunes for the CPU, and says nothing about a GPU.")
     effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
     sizes = sorted(space.batch_sizes) or [2**power for power in range(8 if on_gpu else 5)]
