@@ -2,7 +2,7 @@
 # JSON=1 and VERBOSE=1 set those flags; ARGS holds further words for the command.
 
 # Arguments reach torchcrate through the environment, exactly as typed: neither make nor a shell expands them.
-arguments := $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name)))
+arguments := $(strip $(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name))))
 $(foreach name,$(arguments),$(eval override $(name) := $$(value $(name)))$(eval export $(name)))
 export TORCHCRATE_MAKE_ARGUMENTS := $(arguments)
 MAKEOVERRIDES :=
@@ -84,7 +84,7 @@ test-cluster: engine ## Deploy to a throwaway Kubernetes cluster
 test-gpu: $(venv) ## The checks that need an NVIDIA GPU
 	$(pytest) -m gpu
 
-benchmark: engine ## Measure against a hand-written pipeline and other servers
+benchmark: $(venv) ## Measure against a hand-written pipeline and other servers
 	@set -f; exec .venv/bin/python -m scripts.benchmark $$ARGS
 
 requirements: $(venv) ## Update requirements.lock after a change to pyproject.toml

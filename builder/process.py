@@ -11,10 +11,11 @@ from torchcrate.builder.errors import StepError
 from torchcrate.builder.progress import log
 
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
+_PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*")
 
 
 def redact(text: str) -> str:
-    return _URL_PASSWORD.sub("***@", text)
+    return _PRIVATE_KEY.sub("***", _URL_PASSWORD.sub("***@", text))
 
 
 def run(

@@ -17,7 +17,7 @@ from torchcrate.builder.settings.resolve import GROUPS, fields_of
 
 Rows = list[tuple[str, str]]
 # They decide how one run goes, not what it makes.
-_NOT_REPEATED = ("REFRESH",)
+_NOT_REPEATED = ("REFRESH", "REPLACE")
 
 
 def details(settings: Settings, export: Export, image: Image | None = None) -> dict[str, Any]:

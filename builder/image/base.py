@@ -111,7 +111,11 @@ def pull(engine: Engine, settings: ImageSettings, name: str) -> Choice:
     with progress.step(f"Pulling {name}"):
         engine.pull(Reference.parse(name), settings.platform)
     if (choice := _describe(engine, name, settings)) is None:
-        raise InputError(f"{name} is not an image for {settings.platform}.", "Check BASE_IMAGE and PLATFORM.")
+        # The containerd store keeps all platforms under one name, and describes its own.
+        raise InputError(
+            f"The engine's {name} is not an image for {settings.platform}.",
+            f"Check BASE_IMAGE and PLATFORM. If it was pulled for two platforms, run `docker rmi {name}`.",
+        )
     if not settings.base_image:
         _keep(engine, engine.get(name)["Id"], settings)
     return choice

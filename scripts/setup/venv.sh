@@ -51,5 +51,8 @@ if ! install >/dev/null 2>&1; then
     quietly install || fail "The packages could not be installed." "Check the free disk: .venv needs 7 GB."
 fi
 quietly "${uv[@]}" --no-build-isolation --editable .
+# Where PYTHONDONTWRITEBYTECODE is set, every import of torch would otherwise compile it again.
+.venv/bin/python -m compileall -qq -j 0 -x '/(tests?|triton|_internal/(distributed|opinfo))/' .venv/lib \
+    src/torchcrate/{.,builder,serving,preprocessing} >/dev/null 2>&1 || true
 rm -rf .venv/uv-cache .venv/uv.txt
 touch $stamp

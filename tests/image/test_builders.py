@@ -15,7 +15,7 @@ from torchcrate.builder.reference import Reference
 pytestmark = pytest.mark.engine
 LISTING = (
     "cd / && find . -xdev -mindepth 1 ! -path './etc/host*' ! -path ./etc/resolv.conf "
-    "-printf '%p %y %m %U:%G %l\\n' -type f -exec sha256sum {} + | sort"
+    "-printf '%p %y %m %U:%G %l\\n' -type f -exec sha256sum {} +"
 )
 
 
@@ -25,7 +25,7 @@ def described(engine, image):
     return (
         {key: config.get(key) or None for key in keys},
         sorted(config["Env"]),
-        shell(engine, image, LISTING, user="0"),
+        set(shell(engine, image, LISTING, user="0").splitlines()),
     )
 
 
