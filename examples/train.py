@@ -17,8 +17,8 @@ to_input = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5]
 
 
 def draw(label: int) -> Image.Image:
-    picture = Image.new("RGB", (SIDE, SIDE), tuple(random.choices(range(100), k=3)))
-    pen, ink = ImageDraw.Draw(picture), tuple(random.choices(range(150, 256), k=3))
+    picture = Image.new("RGB", (SIDE, SIDE), tuple(random.choices(range(40), k=3)))
+    pen, ink = ImageDraw.Draw(picture), tuple(random.choices(range(200, 256), k=3))
     centre = (random.randint(26, 38), random.randint(26, 38))
     if CLASSES[label] == "disc":
         pen.circle(centre, 24, ink)
@@ -33,7 +33,7 @@ def draw(label: int) -> Image.Image:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)

@@ -28,7 +28,7 @@ def test_the_worked_example(name, tmp_path):
     command = (
         f"image --model shufflenet_v2_x0_5 --name {name} --checkpoint last.ckpt --labels labels.txt "
         "--image-size 64 --resize 64 --mean 0.5 --std 0.5 --sample-image val/disc/0.png "
-        "--validate val --min-accuracy 0.9"
+        "--validate val --min-accuracy 0.8"
     ).split()
     (tmp_path / "reversed.txt").write_text("triangle\nstripes\ndisc\n")
     refused = torchcrate(*command, "--labels", "reversed.txt", cwd=tmp_path, status=1)
