@@ -40,7 +40,7 @@ def test_the_api_server_takes_every_option_and_reads_text_as_text(namespace):
 
 
 def test_manifests_push_nothing_and_apply_once_pushed(namespace, client, registry):
-    settings = [*images.TINY, "--registry", registry, "--name", "gitops"]
+    settings = [*images.TINY, "--registry", f"{registry}/gitops"]
     written = namespace.torchcrate("manifests", *settings, "--json")
     told = json.loads(written.stdout)
     try:
@@ -54,8 +54,8 @@ def test_manifests_push_nothing_and_apply_once_pushed(namespace, client, registr
     # By the model or by the pushed tag's labels, the bytes are the same.
     assert namespace.torchcrate("manifests", "--image", told["image"]).stdout == text
     namespace.kubectl("apply", "--filename=-", stdin=text)
-    namespace.kubectl("rollout", "status", "deployment/gitops", "--timeout=300s")
-    assert client.ask(namespace, "gitops")["status"] == 200
+    namespace.kubectl("rollout", "status", "deployment/tiny", "--timeout=300s")
+    assert client.ask(namespace, "tiny")["status"] == 200
 
 
 def test_options_come_and_go_and_undeploy_leaves_what_is_not_ours(namespace, client, tiny):

@@ -15,8 +15,8 @@ def waiting(reason, message=""):
     )
 
 
-def ended(message):
-    last = {"terminated": {"exitCode": 1, "reason": "Error", "message": message}}
+def ended(message, status=1):
+    last = {"terminated": {"exitCode": status, "reason": "Error", "message": message}}
     state = {"waiting": {"reason": "CrashLoopBackOff"}}
     return pod(containerStatuses=[{"name": "server", "state": state, "lastState": last}])
 
@@ -33,6 +33,7 @@ def unschedulable(message):
         (waiting("CreateContainerError", "no runtime"), "cannot start", False),
         (ended("CUDA out of memory. Tried to allocate 2.00 GiB"), "out of memory on its device", True),
         (ended("exec /usr/bin/python3: exec format error"), "another processor", True),
+        (ended("Loading", 137), "probably ran out of memory", True),
         (ended("Segmentation fault"), "exited with status 1", True),
         (unschedulable("0/3 nodes are available: 3 Insufficient memory."), "free memory", False),
         (pod(phase="Failed", reason="Evicted", message="The node was low on resource"), "Evicted", False),

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -26,9 +25,9 @@ def near(score):
 
 @pytest.fixture(scope="module")
 def resnet50(registry, tmp_path_factory):
-    return torchcrate_json(
-        "push", *images.RESNET50, "--registry", registry, cwd=tmp_path_factory.mktemp("out")
-    )
+    folder = tmp_path_factory.mktemp("resnet50")
+    pushed = torchcrate_json("push", *images.RESNET50, "--registry", registry, cwd=folder)
+    return pushed | {"artifact": folder / pushed["artifact"]}
 
 
 @pytest.fixture
@@ -72,7 +71,7 @@ def test_changed_weights_never_turn_ready_and_the_old_version_answers_on(
     namespace, client, resnet50, tmp_path
 ):
     good = resnet50["reference"]
-    changed = images.push_with_changed_weights(good, Path(resnet50["artifact"]), tmp_path)
+    changed = images.push_with_changed_weights(good, resnet50["artifact"], tmp_path)
     namespace.torchcrate("deploy", "--image", good, "--gpus", "0")
     [old] = namespace.pods("resnet50")
     client.ask(namespace, "resnet50")

@@ -92,11 +92,13 @@ def _unschedulable(said: str) -> Diagnosis:
 
 def _ended(pod: Object, container: str, ended: Object) -> Diagnosis:
     said = ended.get("message", "").strip()
-    if ended.get("reason") == "OOMKilled" or "OOM-killed" in said:
+    certain = ended.get("reason") == "OOMKilled" or "OOM-killed" in said
+    # A runtime can miss the kernel's notice, and then reports only the SIGKILL.
+    if certain or ended.get("exitCode") == 137:
         spec = next((found for found in pod["spec"]["containers"] if found["name"] == container), {})
         limit = spec.get("resources", {}).get("limits", {}).get("memory", "the node's")
         return Diagnosis(
-            f"the pod ran out of memory (its limit is {limit})",
+            f"the pod {'' if certain else 'was killed, and probably '}ran out of memory (its limit is {limit})",
             said,
             "Raise MEMORY, or build with a smaller BATCH_SIZE or IMAGE_SIZE.",
         )

@@ -24,8 +24,8 @@ _KINDS = {
 _SERVER_METADATA = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
 
 
-def check(cluster: Cluster, name: str, settings: DeploySettings) -> None:
-    """Find what would stop a deploy before anything is built or pushed."""
+def check(cluster: Cluster, name: str, settings: DeploySettings) -> list[Object]:
+    """Find what would stop a deploy before anything is built or pushed. Return what is deployed now."""
     if cluster.get_if_allowed("namespaces", cluster.namespace) == []:
         raise InputError(
             f"Context {cluster.context} has no namespace {cluster.namespace}.",
@@ -42,17 +42,18 @@ def check(cluster: Cluster, name: str, settings: DeploySettings) -> None:
         "PodDisruptionBudget": settings.disruption_budget,
         "InferenceService": settings.kserve,
     }
-    if taken := [item for item in _named(cluster, name) if wanted[item["kind"]] and not _is_ours(item)]:
+    found = _named(cluster, name)
+    if taken := [item for item in found if wanted[item["kind"]] and not _is_ours(item)]:
         raise InputError(
             f"torchcrate did not make {_listed(taken)} in {cluster}, and will not change it.",
             "Choose another NAME or NAMESPACE.",
         )
+    return list(filter(_is_ours, found))
 
 
 def deploy(cluster: Cluster, workload: Workload) -> int:
     """Apply and wait; return the number of ready pods. After a failure, the cluster is as it was before."""
-    check(cluster, workload.name, workload.settings)
-    before = list(filter(_is_ours, _named(cluster, workload.name)))
+    before = check(cluster, workload.name, workload.settings)
     wanted = manifests.objects(workload)
     _keep_scale(wanted[0], before, workload.settings)
     unwanted = _without(before, wanted)
@@ -88,10 +89,12 @@ def undeploy(cluster: Cluster, name: str) -> list[str]:
 
 
 def _named(cluster: Cluster, name: str) -> list[Object]:
-    found = cluster.get("deployments.apps,services", name)
-    for kind in (_AUTOSCALER, "PodDisruptionBudget", "InferenceService"):
-        found += cluster.get_if_allowed(_KINDS[kind], name) or []
-    return found
+    deployments, services, *optional, inference_services = _KINDS.values()
+    found = cluster.get_if_allowed(",".join([deployments, services, *optional]), name)
+    if found is None:
+        found = cluster.get(f"{deployments},{services}", name)
+        found += [item for kind in optional for item in cluster.get_if_allowed(kind, name) or []]
+    return found + (cluster.get_if_allowed(inference_services, name) or [])
 
 
 def _is_ours(item: Object) -> bool:
