@@ -97,8 +97,9 @@ def _ended(pod: Object, container: str, ended: Object) -> Diagnosis:
     if certain or ended.get("exitCode") == 137:
         spec = next((found for found in pod["spec"]["containers"] if found["name"] == container), {})
         limit = spec.get("resources", {}).get("limits", {}).get("memory", "the node's")
+        doubt = "" if certain else "was killed, and probably "
         return Diagnosis(
-            f"the pod {'' if certain else 'was killed, and probably '}ran out of memory (its limit is {limit})",
+            f"the pod {doubt}ran out of memory (its limit is {limit})",
             said,
             "Raise MEMORY, or build with a smaller BATCH_SIZE or IMAGE_SIZE.",
         )
