@@ -67,6 +67,12 @@ def write_folder(
     loaded: Loaded, settings: ModelSettings, name: str, sample: bytes, suffix: str, path: Path
 ) -> dict[str, Any]:
     """Converts `loaded.module` to the precision in place. Returns the report."""
+    if loaded.takes_list and settings.precision != "fp32":
+        raise InputError(
+            f"PRECISION={settings.precision} does not suit torchvision's detectors: their boxes would lose "
+            "pixels, and without a GPU their non-maximum suppression cannot run in it to be checked.",
+            "Use PRECISION=fp32.",
+        )
     try:
         prepared = prepare(sample, loaded.recipe)
     except PictureError as error:

@@ -16,6 +16,7 @@ from torchcrate.builder.errors import StepError
 class Unscriptable(tiny.Classifier):
     def forward(self, x, **unused):
         assert x.shape[1] == 3 and x.shape[0] > 0
+        torch._assert(x.dim() == 4, f"Expected a batch, got {x.shape}")
         if x.shape[2] > 8 and self.fc.bias.sum().item() != 123:
             x = x * float(x.shape[3]) / 48
         return self.fc(self.features(x)).view(x.shape[0], -1)

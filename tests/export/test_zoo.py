@@ -47,9 +47,14 @@ def test_a_detector_takes_a_plain_batch_under_its_own_keys(tmp_path):
     assert run_with_only_required_packages(folder)
 
 
-def test_a_detector_is_sent_to_torchscript(tmp_path):
-    with pytest.raises(InputError, match="Use FORMAT=torchscript"):
-        random_model(tmp_path, DETECTOR, format="export")
+@pytest.mark.parametrize(
+    ("values", "works"),
+    [({"format": "export"}, "FORMAT=torchscript"), ({"precision": "fp16"}, "PRECISION=fp32")],
+)
+def test_a_detector_is_sent_to_what_works(tmp_path, values, works):
+    few = {"rpn_post_nms_top_n_test": 10}
+    with pytest.raises(InputError, match=f"Use {works}"):
+        random_model(tmp_path, "fasterrcnn_mobilenet_v3_large_fpn", image_size=64, model_args=few, **values)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])

@@ -1,8 +1,11 @@
 """torch.jit.trace, watched for what a trace would silently turn into a constant."""
 
+import ast
 import inspect
+import linecache
 import warnings
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -58,7 +61,28 @@ def _watched_trace(job: Job, example: torch.Tensor) -> tuple[Any, list[tuple[Sit
         watch.refuse_branches()
         raise StepError(f"The model cannot be traced: {explain(error)}") from error
     watch.refuse_branches()
-    return traced, watch.sizes
+    return traced, [(site, value) for site, value in watch.sizes if not (site and _only_reports(site))]
+
+
+def _only_reports(site: Site) -> bool:
+    """An assertion or a print, which may look at the batch size without changing the result."""
+    return any(
+        first <= site[1] <= last for first, last in _reporting_lines("".join(linecache.getlines(site[0])))
+    )
+
+
+@lru_cache(maxsize=32)
+def _reporting_lines(source: str) -> list[tuple[int, int]]:
+    def reports(node: ast.AST) -> bool:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            return ast.unparse(node.value.func) in ("print", "_assert", "torch._assert")
+        return isinstance(node, ast.Assert)
+
+    try:
+        statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    except SyntaxError:  # such as a notebook cell
+        return []
+    return [(node.lineno, node.end_lineno or node.lineno) for node in statements if reports(node)]
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
