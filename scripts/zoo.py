@@ -64,7 +64,7 @@ def table(results: list[dict[str, Any]]) -> str:
         failure = " ".join((result["failure"] or "").replace("|", "/").split())
         cells = [f"`{result['model']}`", zoo.MODELS[result["model"]].task]
         cells += [result.get(key, "") for key in ("size", "method", "tensors")]
-        cells += [0 if error == 0 else error, failure or "verified"]
+        cells += [str(0 if error == 0 else error), failure or "verified"]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 

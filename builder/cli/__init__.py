@@ -1,5 +1,6 @@
 """The `torchcrate` command: the only code that prints or exits."""
 
+import gc
 import importlib
 import signal
 import sys
@@ -56,6 +57,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # most of a cached run is imports, whose objects all stay
     # A cancelled CI job then cleans up as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -17,7 +17,7 @@ def doctor_command(variants: list[Settings], as_json: bool) -> None:
     from torchcrate.builder.doctor import examine
 
     findings = list(examine(single(variants).image))
-    rows = []
+    rows: list[tuple[str, str, str]] = []
     for finding in findings:
         rows.append((finding.check, finding.status, finding.detail))
         if finding.remedy:

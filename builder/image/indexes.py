@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 import tempfile
 import tomllib
@@ -9,10 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging import tags
 from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
 from torchcrate.builder import process
 from torchcrate.builder.errors import StepError
@@ -129,7 +132,9 @@ def offers(
             "\n".join(f"{name}; sys_platform == 'none'" for name in without)
         )
         command = [
-            *(find_uv_bin(), "pip", "compile", "-", "--quiet", "--format=pylock.toml", "--only-binary=:all:"),
+            *(find_uv_bin(), "pip", "compile", "-", "--quiet", "--only-binary=:all:"),
+            # For a pylock, uv would hash gigabytes of local wheels.
+            *([] if indexes.only_folders else ["--format=pylock.toml"]),
             *(f"--directory={scratch}", "--constraints=pins.txt", "--overrides=without.txt"),
             *(f"--python={sys.executable}", f"--python-version={target.python}"),
             f"--python-platform={_MACHINES[target.platform]}-manylinux_2_{GLIBC_MINOR}",
@@ -139,18 +144,38 @@ def offers(
         resolved = process.run(
             command, stdin="\n".join(requirements), env=variables, problem="Cannot resolve the image's wheels"
         )
-        found = []
-        for package in tomllib.loads(resolved.stdout).get("packages", []):
-            fitting = []
-            for wheel in package.get("wheels", []):
-                url = wheel.get("url") or Path(scratch, wheel["path"]).resolve().as_uri()
-                file = unquote(urlsplit(url).path).rpartition("/")[2]
-                if (rank := target.preference(file)) is not None:
-                    sha256 = wheel.get("hashes", {}).get("sha256")
-                    fitting.append((rank, Offer(package["name"], package["version"], file, url, sha256)))
-            if not fitting:
-                raise StepError(
-                    f"{package['name']} has no wheel for Python {target.python} on {target.platform}."
-                )
-            found += [offer for _, offer in sorted(fitting, key=lambda pair: (pair[0], pair[1].file))]
+        if indexes.only_folders:
+            packages = _in_folders(resolved.stdout, indexes.only_folders)
+        else:
+            packages = _in_pylock(resolved.stdout, Path(scratch))
+    found = []
+    for name, candidates in packages.items():
+        ranked = [(rank, o.file, o) for o in candidates if (rank := target.preference(o.file)) is not None]
+        if not ranked:
+            raise StepError(f"{name} has no wheel for Python {target.python} on {target.platform}.")
+        found += [offer for *_, offer in sorted(ranked, key=lambda item: item[:2])]
     return found
+
+
+def _in_pylock(text: str, folder: Path) -> dict[str, list[Offer]]:
+    def offer(package: dict[str, Any], wheel: dict[str, Any]) -> Offer:
+        url = wheel.get("url") or (folder / wheel["path"]).resolve().as_uri()
+        file = unquote(urlsplit(url).path).rpartition("/")[2]
+        return Offer(package["name"], package["version"], file, url, wheel.get("hashes", {}).get("sha256"))
+
+    return {
+        package["name"]: [offer(package, wheel) for wheel in package.get("wheels", [])]
+        for package in tomllib.loads(text).get("packages", [])
+    }
+
+
+def _in_folders(requirements: str, folders: Iterable[Path]) -> dict[str, list[Offer]]:
+    files = [(file, *parse_wheel_filename(file.name)[:2]) for at in folders for file in at.glob("*.whl")]
+    return {
+        wanted: [
+            Offer(wanted, version, file.name, file.as_uri(), None)
+            for file, name, held in files
+            if (name, held) == (wanted, Version(version))
+        ]
+        for wanted, version in re.findall(r"(?m)^([\w.-]+)===?([^\s;]+)", requirements)
+    }

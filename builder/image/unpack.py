@@ -6,6 +6,7 @@ import re
 import struct
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _UNUSED = re.compile(
       | [^/]*\.data/(?!purelib/|platlib/).*""",
     re.VERBOSE,
 )
+_REMEDY = "Delete it and run with REFRESH=1 (--refresh)."
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
@@ -37,9 +39,7 @@ def wheel_files(wheel: Path) -> list[tar.File]:
             record = next(name for name in kept if re.fullmatch(r"[^/]*\.dist-info/RECORD", name))
             rows = list(csv.reader(opened.read(record).decode().splitlines()))
     except (zipfile.BadZipFile, StopIteration) as error:
-        raise StepError(
-            f"{wheel} is not a wheel.", "Delete it and run with REFRESH=1 (--refresh)."
-        ) from error
+        raise StepError(f"{wheel} is not a wheel.", _REMEDY) from error
     if escaping := [name for name in kept if name.startswith("/") or ".." in name.split("/")]:
         raise StepError(f"{wheel.name} would write outside its folder: {escaping[0]}")
     listing = io.StringIO()
@@ -59,7 +59,17 @@ def _installed(name: str) -> str:
 
 
 def _chunks(wheel: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    """Inflate with ISA-L, several times faster than zipfile. The wheel's hash was checked already."""
+    checksum = 0
+    with suppress(isal_zlib.error, zipfile.BadZipFile):
+        for chunk in _inflated(wheel, member):
+            checksum = isal_zlib.crc32(chunk, checksum)
+            yield chunk
+    if checksum != member.CRC:
+        raise StepError(f"{wheel} is damaged at {member.filename}.", _REMEDY)
+
+
+def _inflated(wheel: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    """With ISA-L, which is several times faster than zipfile."""
     if member.compress_type != zipfile.ZIP_DEFLATED:
         with zipfile.ZipFile(wheel) as opened, opened.open(member) as file:
             yield from iter(partial(file.read, tar.CHUNK), b"")

@@ -2,9 +2,11 @@
 
 import shutil
 import sys
+import zipfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -54,7 +56,8 @@ def resolve(needs: Needs, refresh: bool = False) -> tuple[Wheel, ...]:
             best = {offer.name: offer for offer in reversed(_resolve(needs, refresh))}
         chosen = [best[name] for name in sorted(best)]
         _download([offer for offer in chosen if not _is_here(offer)], needs)
-        wheels = tuple(Wheel(o.name, o.version, o.file, cache.file_sha256(path_of(o))) for o in chosen)
+        hashes = progress.in_parallel(partial(cache.file_sha256, path_of(offer)) for offer in chosen)
+        wheels = tuple(Wheel(o.name, o.version, o.file, h) for o, h in zip(chosen, hashes, strict=True))
         cache.remember("resolutions", key, [asdict(wheel) for wheel in wheels])
     return wheels
 
@@ -77,8 +80,6 @@ def fetch(wheels: Iterable[Wheel], needs: Needs) -> None:
 
 
 def _is_here(wheel: Wheel | Offer) -> bool:
-    import zipfile
-
     if not (path := path_of(wheel)).is_file():
         return False
     return cache.file_sha256(path) == wheel.sha256 if wheel.sha256 else zipfile.is_zipfile(path)

@@ -31,10 +31,10 @@ def verify(folder: ModelFolder, eager: torch.nn.Module, probes: Probes) -> Verif
     """`eager` is in the file's precision; `probes` hold its outputs in fp32."""
     try:
         model = backends.load(folder, "auto")
-    except ServingError as error:
+    except ServingError as failure:
         raise StepError(
-            f"The saved file does not load again: {last_line(error.__cause__ or error)}."
-        ) from error
+            f"The saved file does not load again: {last_line(failure.__cause__ or failure)}."
+        ) from failure
     tensors = compare_tensors(folder, model, eager)
     # Optimising a TorchScript graph takes longer than these few runs. The self-check covers it.
     with torch.jit.optimized_execution(False):

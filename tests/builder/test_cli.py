@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support import REPOSITORY, free_port, torchcrate
+from torchcrate.builder import cache
 
 TINY = f"{REPOSITORY}/tests/models/tiny.py:classifier"
 
@@ -60,8 +61,6 @@ def test_completion_offers_flags():
 
 
 def test_clean_frees_only_its_own_folders(private_cache, no_engine):
-    from torchcrate.builder import cache
-
     (private_cache / "models").mkdir(parents=True)
     (private_cache / "models" / "mine.pt").write_text("precious")
     cache.remember("models", "key", 1)

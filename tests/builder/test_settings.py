@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import REPOSITORY
 from torchcrate.builder import report
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.resolve import GROUPS, fields_of, resolve
@@ -145,7 +146,5 @@ def test_sizes_come_back_as_typed(height, width, spelling):
 
 
 def test_every_setting_is_documented():
-    from tests.support import REPOSITORY
-
     manual = "".join(page.read_text() for page in (REPOSITORY / "docs").glob("*.md"))
     assert [key for key in EVERY_KEY if f"`{key.upper()}" not in manual] == []

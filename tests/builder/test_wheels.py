@@ -171,3 +171,12 @@ def test_an_impossible_pair_is_refused_with_those_that_work(monkeypatch):
     monkeypatch.setattr(cuda.metadata, "version", lambda _: "2.14.1")
     with pytest.raises(InputError, match=r"(?s)no build for CUDA 12.8.*12.6, 13.0, 13.2.*torch 2.9"):
         cuda.torch_build("gpu", ImageSettings(cuda="12.8"))
+
+
+def test_a_flipped_bit_in_a_wheel_is_noticed(tmp_path):
+    wheel = make_wheel(tmp_path, "w", "1", files={"lib.so": os.urandom(10_000)})
+    data = bytearray(wheel.read_bytes())
+    data[5000] ^= 1
+    wheel.write_bytes(data)
+    with pytest.raises(StepError, match=r"damaged at lib\.so"):
+        [list(file.chunks()) for file in unpack.wheel_files(wheel)]

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.image.support import SMALL, build_small, needs_root, shell, small_cache
+from tests.image.support import SMALL, build_small, derive, needs_root, remove, shell, small_cache
+from tests.registry.servers import docker_registry
 from tests.support import free_port, torchcrate
 from torchcrate.builder.image import archive, bootstrap, dockerfile
 from torchcrate.builder.image.facts import BASE_LABEL
@@ -55,8 +56,6 @@ def test_both_builders_and_a_written_context_give_the_same_image(engine, small, 
 
 
 def test_any_label_text_stays_text(engine, small, discard):
-    from tests.image.support import derive
-
     texts = ['a" b="c', "$PATH ${HOME:-x}", "back\\", "it's # not a comment", "猫 `id` \\$", "x\nRUN false"]
     lines = "\n".join(f"LABEL t{number}={dockerfile.quote(text)}" for number, text in enumerate(texts))
     discard.append(image := derive(engine, small["image"], lines))
@@ -134,9 +133,6 @@ def test_a_lock_pins_the_wheels_on_a_machine_with_another_cache(small, tmp_path)
 
 
 def test_a_pulled_base_stays_until_it_is_refreshed(engine, small, tmp_path, discard):
-    from tests.image.support import derive, remove
-    from tests.registry.servers import docker_registry
-
     def publish(image):
         engine.tag(image, Reference.parse(name))
         assert "digest" in engine.client.api.push(name)

@@ -1,6 +1,7 @@
 """The main job, for real: ResNet-50 in the CUDA image."""
 
 import json
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -24,9 +25,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def resnet(engine, folder):
-    # The image stays in the engine, untagged or not, only if the user had built it too.
     built = torchcrate_json(*WORDS, cwd=folder)
     yield built
+    # Where this is its only tag it stays, or every run would load 5 GB again.
     if len(engine.get(built["image"])["RepoTags"]) > 1:
         remove(engine, built["image"])
 
@@ -71,8 +72,6 @@ def test_another_model_reuses_every_runtime_layer(engine, resnet, folder, discar
 
 
 def test_an_empty_cache_and_another_folder_give_the_same_image(resnet, tmp_path):
-    import shutil
-
     empty = cache_with(tmp_path / "new cäche", "wheels")
     try:
         again = torchcrate_json(*WORDS, "--out-dir", tmp_path / "else where", env={"TORCHCRATE_CACHE": empty})

@@ -48,8 +48,9 @@ def _write(job: "Job", method: str, path: Path) -> Written:
     assert exported is not None
     model = exported.model
     _name_ends(model.graph, job.output_names)
-    for graph in (model.graph, *model.functions.values()):  # their metadata holds source paths
-        graph.metadata_props.clear()
+    graphs: list[onnx_ir.Graph | onnx_ir.Function] = [model.graph, *model.functions.values()]
+    for graph in graphs:
+        graph.metadata_props.clear()  # it holds source paths
         for node in onnx_ir.traversal.RecursiveGraphIterator(graph):
             node.metadata_props.clear()
     path.write_bytes(onnx_ir.to_proto(model).SerializeToString(deterministic=True))

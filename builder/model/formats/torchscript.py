@@ -1,5 +1,6 @@
 """TorchScript (.pt), by scripting or tracing."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,11 @@ def _methods(job: "Job") -> tuple[str, ...]:
 def _write(job: "Job", method: str, path: Path) -> Written:
     from torchcrate.builder.model.jit import archive, graph, portability, scripting, tracing
 
-    makers = {"script": scripting.script, "trace": tracing.trace, "existing": lambda job: job.module}
+    makers: dict[str, Callable[[Job], Any]] = {
+        "script": scripting.script,
+        "trace": tracing.trace,
+        "existing": lambda job: job.module,
+    }
     module: Any = makers[method](job)
     nodes = graph.nodes_of(module)
     saved = archive.save(module)

@@ -30,7 +30,7 @@ def custom_operators(saved: bytes) -> set[str]:
 def write_without_paths(saved: bytes, path: Path) -> None:
     """Leave out the debug records, which hold the model's source and its paths, and the ID made from them."""
     copy = io.BytesIO()  # given a path, torch would put the name inside and hide a full disk's errno
-    writer = torch._C.PyTorchFileWriter(copy)  # type: ignore[call-overload]
+    writer = torch._C.PyTorchFileWriter(copy)
     with zipfile.ZipFile(io.BytesIO(saved)) as archive:
         for member in archive.namelist():
             name = member.partition("/")[2]

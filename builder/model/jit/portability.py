@@ -88,7 +88,7 @@ class _AsOnGpu(TorchDispatchMode):
     """CUDA's rule, which many meta kernels skip: only scalars and indices may stay on the CPU."""
 
     def __init__(self, guess: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.guess = guess
         self.guesses = 0
         self.mixed = False

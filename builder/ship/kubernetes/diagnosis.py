@@ -95,7 +95,7 @@ def _ended(pod: Object, container: str, ended: Object) -> Diagnosis:
     certain = ended.get("reason") == "OOMKilled" or "OOM-killed" in said
     # A runtime can miss the kernel's notice, and then reports only the SIGKILL.
     if certain or ended.get("exitCode") == 137:
-        spec = next((found for found in pod["spec"]["containers"] if found["name"] == container), {})
+        spec = {found["name"]: found for found in pod["spec"]["containers"]}.get(container, {})
         limit = spec.get("resources", {}).get("limits", {}).get("memory", "the node's")
         doubt = "" if certain else "was killed, and probably "
         return Diagnosis(
