@@ -8,7 +8,7 @@ export TORCHCRATE_MAKE_ARGUMENTS := $(arguments)
 MAKEOVERRIDES :=
 MAKEFLAGS += --no-print-directory --no-builtin-rules
 
-given = $(if $(filter $(1),$(arguments)),$(2) "$$$(1)")
+given = $(if $(and $(filter $(1),$(arguments)),$(strip $(value $(1)))),$(2) "$$$(1)")
 flags = $(if $(filter-out 0,$(value JSON)),--json) $(if $(filter-out 0,$(value VERBOSE)),--verbose)
 torchcrate = @set -f; exec .venv/bin/torchcrate $@ $(flags) $(call given,CONFIG,--config) $$ARGS
 pytest = @set -f; PATH="$$PWD/.venv/tools/bin:$$PATH" exec .venv/bin/python -m pytest $$ARGS

@@ -1,6 +1,7 @@
 """The copy of a model folder in OUT_DIR, with its report."""
 
 import json
+import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,8 @@ def check(out_dir: Path) -> None:
     nearest = next(path for path in (out_dir, *out_dir.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"OUT_DIR={out_dir}: {nearest} is a file.", "Name a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"OUT_DIR={out_dir}: this user cannot write in {nearest}.", "Name another folder.")
 
 
 def artifact_path(out_dir: Path, export: Export) -> Path:

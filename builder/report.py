@@ -52,7 +52,9 @@ def next_command(target: str, settings: Settings, **more: str) -> str:
     """The command as this user types them, with each setting that is not in the default file."""
     values = dict(item.split("=", 1) for item in settings.typed) | {k.upper(): v for k, v in more.items()}
     values = {name: redact(value) for name, value in values.items() if name not in _NOT_REPEATED}
-    if "TORCHCRATE_MAKE_ARGUMENTS" in os.environ:
+    if (arguments := os.environ.get("TORCHCRATE_MAKE_ARGUMENTS")) is not None:
+        if "TORCHCRATE_CACHE" in arguments.split():
+            values["TORCHCRATE_CACHE"] = os.environ["TORCHCRATE_CACHE"]
         return " ".join(["make", target, *(f"{name}={shlex.quote(value)}" for name, value in values.items())])
     words = ["torchcrate", target]
     switches = [key for group in GROUPS for key, info in fields_of(group).items() if info.annotation is bool]

@@ -58,19 +58,13 @@ def image_command(variants: list[Settings], as_json: bool) -> None:
     for_each(variants, build, as_json)
 
 
-@command()
+@command("image", only=["require_gpu"])
 @click.argument("image")
-@click.option(
-    "--require-gpu",
-    is_flag=True,
-    envvar=["TORCHCRATE_REQUIRE_GPU", "REQUIRE_GPU"],
-    help="Fail without a GPU.",
-)
-def smoke_command(image: str, require_gpu: bool, as_json: bool) -> None:
+def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
     """Run the self-check of an existing IMAGE in a container."""
     from torchcrate.builder import pipeline, report
 
-    facts, verdict = pipeline.smoke_test(image.strip(), require_gpu)
+    facts, verdict = pipeline.smoke_test(image.strip(), single(variants).image.require_gpu)
     console.say(f"\n{console.table(report.smoke_rows(verdict))}\n")
     details = {
         "artifact": f"/model/{facts.file}",

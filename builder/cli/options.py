@@ -20,11 +20,16 @@ PUSH = (*IMAGE, "push")
 DEPLOY = (*PUSH, "deploy")
 
 
-def command(*groups: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Use in place of `click.command`. The function gets `as_json`, and `variants` if it names groups."""
+def command(
+    *groups: str, only: Sequence[str] | None = None
+) -> Callable[[Callable[..., None]], click.Command]:
+    """Use in place of `click.command`. The function gets `as_json`, and `variants` if it names groups.
+
+    `only` limits the flags to the settings that the command has a use for.
+    """
 
     def decorate(function: Callable[..., None]) -> click.Command:
-        keys = [key for group in groups for key in fields_of(group)]
+        keys = [key for group in groups for key in fields_of(group) if only is None or key in only]
 
         @functools.wraps(function)
         def callback(*, verbose: bool, config: Path | None = None, **arguments: Any) -> None:
@@ -38,7 +43,7 @@ def command(*groups: str) -> Callable[[Callable[..., None]], click.Command]:
                 function(**arguments)
 
         made = click.command(function.__name__.removesuffix("_command"))(callback)
-        made.params += _setting_options(groups)
+        made.params += [option for option in _setting_options(groups) if option.name in (*keys, "config")]
         made.params += [
             click.Option(["--json", "as_json"], is_flag=True, help="Print each result as a line of JSON."),
             click.Option(["--verbose", "-v"], is_flag=True, help="Show the programs and requests that run."),

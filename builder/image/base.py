@@ -68,9 +68,9 @@ def _describe(engine: Engine, name: str, settings: ImageSettings) -> Choice | No
     if image is None or platform_of(image) != settings.platform:
         return None
     layers = cache.key_of(image["RootFS"]["Layers"])
-    if labels_of(image).get(BASE_LABEL) == "bootstrapped":
-        return Choice(name, "bootstrapped", None, layers)
     digest = Reference.parse(name).digest or _digest(image, wanted(settings))
+    if labels_of(image).get(BASE_LABEL) == "bootstrapped":
+        return Choice(settings.base_image or name, "bootstrapped", digest, layers)
     return (
         Choice(wanted(settings), "pulled", digest, layers) if digest else Choice(name, "local", None, layers)
     )
@@ -101,13 +101,13 @@ def choose(
         if known.origin == "unresolved" or (refresh and not pinned):
             choice = _fetch(engine, settings, known)
         else:
-            choice = _restore(engine, settings, known, exactly=pinned is not None)
+            choice = _restore(engine, settings, known, pinned is not None)
         if not pinned and choice != _remembered(settings):
             cache.remember("choices", _key(settings), asdict(choice))
     return choice
 
 
-def pull(engine: Engine, settings: ImageSettings, name: str) -> Choice:
+def pull(engine: Engine, settings: ImageSettings, name: str, keep: bool = True) -> Choice:
     with progress.step(f"Pulling {name}"):
         engine.pull(Reference.parse(name), settings.platform)
     if (choice := _describe(engine, name, settings)) is None:
@@ -116,7 +116,7 @@ def pull(engine: Engine, settings: ImageSettings, name: str) -> Choice:
             f"The engine's {name} is not an image for {settings.platform}.",
             f"Check BASE_IMAGE and PLATFORM. If it was pulled for two platforms, run `docker rmi {name}`.",
         )
-    if not settings.base_image:
+    if keep and not settings.base_image:
         _keep(engine, engine.get(name)["Id"], settings)
     return choice
 
@@ -127,8 +127,8 @@ def _fetch(engine: Engine, settings: ImageSettings, known: Choice) -> Choice:
     except EngineUnreachable:
         raise
     except StepError as error:
-        if settings.base_image and known.origin in ("local", "bootstrapped"):
-            return _restore(engine, settings, known, exactly=False)
+        if settings.base_image and known.layers and not known.digest:
+            return _restore(engine, settings, known)
         if settings.base_image or known.origin == "pulled":
             raise StepError(
                 error.problem, "Check BASE_IMAGE, PLATFORM, the network and your `docker login`."
@@ -145,25 +145,23 @@ def _load_bootstrapped(engine: Engine, settings: ImageSettings, refresh: bool = 
     return present(engine, settings)
 
 
-def _restore(engine: Engine, settings: ImageSettings, known: Choice, exactly: bool) -> Choice:
+def _restore(engine: Engine, settings: ImageSettings, known: Choice, pinned: bool = False) -> Choice:
     """Get the same base back if the engine lost it. Nothing falls back here."""
     held = _describe(engine, known.reference, settings)
     if held is None and known.digest:
         try:
-            held = pull(engine, settings, known.reference)
+            # One project's pin must not become the machine's default.
+            held = pull(engine, settings, known.reference, keep=not pinned)
         except StepError as error:
-            raise StepError(
-                error.problem,
-                "This base was chosen earlier. Try again, or choose anew with REFRESH=1 (--refresh).",
-            ) from error
+            remedy = "This base was chosen earlier. Try again, or choose anew with REFRESH=1 (--refresh)."
+            raise StepError(error.problem, remedy) from error
     elif held is None and settings.base_image:
-        return _fetch(engine, settings, Choice(known.name, "unresolved"))
+        held = _fetch(engine, settings, Choice(known.name, "unresolved"))
     elif held is None:
-        held = _load_bootstrapped(engine, settings)
-        known = known if exactly else held
-    if held.layers != known.layers:
+        held = _describe(engine, str(_kept(settings)), settings) or _load_bootstrapped(engine, settings)
+    if pinned and held.layers != known.layers:
         raise StepError(
             f"The base {known.name} is not the one in the lock file, and no registry is known to hold that.",
             "Run `torchcrate lock --refresh`. To share a base between machines, push it and set BASE_IMAGE.",
         )
-    return replace(known, name=held.name) if held.origin == "bootstrapped" else known
+    return known if known.digest else held

@@ -38,7 +38,9 @@ def _mirrors(origin: str, suite: str) -> list[str]:
         return []
     command = ["apt-get", "indextargets", "--format", "deb $(REPO_URI) $(RELEASE) main", f"Origin: {origin}"]
     lines = process.run(command, problem="Cannot list apt's sources", check=False).stdout.splitlines()
-    return sorted({line for line in lines if re.search(rf" {suite}(-updates|-security)? main$", line)})
+    # A mirror holds every release, so this machine's need not be the one that is wanted.
+    sources = (re.fullmatch(r"deb (\S+) [a-z]+(-updates|-security)? main", line) for line in lines)
+    return sorted({f"deb {found[1]} {suite}{found[2] or ''} main" for found in sources if found})
 
 
 def bootstrap(target: str, packages: tuple[str, ...] = ("python3",), refresh: bool = False) -> Content:

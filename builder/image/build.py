@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchcrate.builder import cache, progress
+from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import archive, base, contents, direct, dockerfile, probe, records, wheels
 from torchcrate.builder.image.cuda import torch_build
 from torchcrate.builder.image.dockerfile import Dockerfile, instructions
@@ -54,10 +55,16 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
 
         def build_stage() -> str:
             with progress.step("Building the base stage"):
-                return engine.build(head.context(), settings.platform, target="base")
+                return engine.build(head.context(), settings.platform, "base", fresh=settings.refresh)
 
-        stage_id = _cached_image(engine, [stage_id, head.key], build_stage)
-    return probe.describe(engine, rendered.choice, stage_id)
+        stage_id = _cached_image(engine, [stage_id, head.key], build_stage, settings.refresh)
+    stage = probe.describe(engine, rendered.choice, stage_id)
+    if settings.image_python not in (None, stage.python):
+        raise InputError(
+            f"IMAGE_PYTHON={settings.image_python}, and the base {stage.name} has Python {stage.python}.",
+            "Leave IMAGE_PYTHON out, or name a BASE_IMAGE that has that version.",
+        )
+    return stage
 
 
 def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> wheels.Needs:
@@ -120,12 +127,12 @@ def _has_base_stage(head: Dockerfile) -> bool:
     return any(line.lower().split()[-2:] == ["as", "base"] for line in instructions(head.text))
 
 
-def _cached_image(engine: Engine, inputs: object, make: Callable[[], str]) -> str:
+def _cached_image(engine: Engine, inputs: object, make: Callable[[], str], fresh: bool = False) -> str:
     key = cache.key_of(inputs, engine.product, engine.has_classic_store)
 
     def existing() -> str | None:
         known = cache.recall("builds", key)
-        return str(known) if known and engine.find(known) else None
+        return str(known) if known and not fresh and engine.find(known) else None
 
     if image_id := existing():
         return image_id

@@ -23,7 +23,7 @@ def compile_in(
     with (
         progress.step("Compiling bytecode"),
         containers.created(
-            engine, base_id, command, user="0", environment={"PYTHONHASHSEED": "0"}
+            engine, base_id, **containers.offline(command), user="0", environment={"PYTHONHASHSEED": "0"}
         ) as container,
         asking("compile bytecode"),
     ):

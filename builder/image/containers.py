@@ -11,6 +11,7 @@ from typing import Any
 
 from docker.errors import APIError, DockerException
 from docker.models.containers import Container
+from docker.types import LogConfig
 from requests import RequestException
 
 from torchcrate.builder import progress
@@ -84,24 +85,34 @@ def remove(engine: Engine, container: str) -> None:
 
 
 @contextmanager
-def created(engine: Engine, image: str, command: Sequence[str], **options: Any) -> Iterator[Container]:
-    """A container without a network, removed afterwards."""
+def created(engine: Engine, image: str, **options: Any) -> Iterator[Container]:
+    """A container that is removed afterwards."""
     # Some engines keep no readable log by default, and the log is the result.
-    options |= {"network_mode": "none", "labels": owner_labels(), "log_config": {"type": "json-file"}}
+    log = LogConfig(type="json-file", config={"max-size": "50m"})
     with asking("create a container"):
-        container = engine.client.containers.create(image, entrypoint=list(command), **options)
+        container = engine.client.containers.create(image, labels=owner_labels(), log_config=log, **options)
     try:
         yield container
     finally:
         remove(engine, str(container.id))
 
 
-def finish(container: Container) -> Outcome:
-    with asking("run a container"):
+def offline(command: Sequence[str]) -> dict[str, Any]:
+    """The options that run `command` without a network."""
+    return {"entrypoint": list(command), "network_mode": "none"}
+
+
+def start(container: Container) -> None:
+    with asking("start a container"):
         try:
             container.start()
         except APIError as error:
             raise StartError(f"The container did not start: {error.explanation}") from error
+
+
+def finish(container: Container) -> Outcome:
+    start(container)
+    with asking("run a container"):
         status = _wait(container)
         stdout, stderr = container.logs(stderr=False), container.logs(stdout=False)
     return Outcome(status, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
@@ -120,5 +131,5 @@ def _wait(container: Container) -> int:
 
 
 def run(engine: Engine, image: str, command: Sequence[str], **options: Any) -> Outcome:
-    with created(engine, image, command, **options) as container:
+    with created(engine, image, **offline(command), **options) as container:
         return finish(container)

@@ -104,10 +104,17 @@ def check_context_folder(folder: Path) -> None:
 def write_context(dockerfile: Dockerfile, layers: Sequence[Layer], folder: Path) -> None:
     """Write what `docker build` needs, replacing an earlier context in that folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _CONTEXT_MARK).touch()
+    (mark := folder / _CONTEXT_MARK).touch()
     # It goes first and comes last, so that a half-written context does not build.
     (folder / "Dockerfile").unlink(missing_ok=True)
     shutil.rmtree(folder / "layers", ignore_errors=True)
+    for copied in mark.read_text(encoding="utf-8").splitlines():
+        (folder / copied).unlink(missing_ok=True)
+    # The template may lie in this folder, and then its files are no copies.
+    originals = {
+        path for path, file in dockerfile.files.items() if (folder / path).resolve() == file.resolve()
+    }
+    mark.write_text("\n".join(sorted(dockerfile.files.keys() - originals)), encoding="utf-8")
     cache.require_space(
         folder, sum(layer.size for layer in layers), "the build context", "or name another folder"
     )
@@ -115,7 +122,7 @@ def write_context(dockerfile: Dockerfile, layers: Sequence[Layer], folder: Path)
         (folder / "layers" / layer.name).mkdir(parents=True)
     for file in reversed(dockerfile.context_files(layers)):
         path = folder / file.path
-        if file.path in dockerfile.files and path.resolve() == dockerfile.files[file.path].resolve():
+        if file.path in originals:
             continue
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as out:

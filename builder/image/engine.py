@@ -200,13 +200,16 @@ class Engine:
             raise EngineUnreachable(f"The engine did not finish loading the image. {said}".strip(), _START)
         return str(self.get(loaded[1])["Id"])
 
-    def build(self, context: Iterator[bytes], platform: str, target: str | None = None) -> str:
+    def build(
+        self, context: Iterator[bytes], platform: str, target: str | None = None, fresh: bool = False
+    ) -> str:
         """Build a tar context, and give the untagged image's ID."""
         with asking(action := "build the Dockerfile"):
             events = self.client.api.build(
                 fileobj=cast(IO[bytes], context),
                 custom_context=True,
                 target=target,
+                nocache=fresh,
                 # Asked for its own platform, the classic builder may try to pull a local base.
                 platform=None if platform == self.platform else platform,
                 # An engine that was started without firewall rules has no other way out.

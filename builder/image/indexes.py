@@ -87,6 +87,11 @@ class Indexes:
             "UV_DEFAULT_INDEX": pip.get("index-url"),
             "UV_FIND_LINKS": ",".join(pip.get("find-links", "").split()),
             "SSL_CERT_FILE": pip.get("cert"),
+            "SSL_CLIENT_CERT": pip.get("client-cert"),
+            "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
+            "HTTPS_PROXY": pip.get("proxy"),
+            "HTTP_PROXY": pip.get("proxy"),
+            "UV_SYSTEM_CERTS": "true",
         }
         variables = {name: value for name, value in from_pip.items() if value and name not in os.environ}
         if extra:

@@ -6,9 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from docker.errors import APIError, DockerException
+from docker.errors import DockerException
 from docker.models.containers import Container
-from docker.types import LogConfig
 from requests import RequestException
 
 from torchcrate.builder import progress
@@ -84,7 +83,7 @@ def server_of(
         "TORCHCRATE_HOST": "0.0.0.0",
         "TORCHCRATE_PORT": str(_PORT),
         "TORCHCRATE_LOG_FORMAT": "json",
-        "TORCHCRATE_DEVICE": "gpu" if require_gpu else "auto",
+        "TORCHCRATE_DEVICE": "gpu" if require_gpu else environment.get("TORCHCRATE_DEVICE") or "auto",
     }
     options = {"environment": variables, "ports": {f"{_PORT}/tcp": address}}
     gpus = engine.gpu_requests() if image.export.folder.info.device == "gpu" else []
@@ -101,22 +100,6 @@ def server_of(
 
 @contextmanager
 def _started(engine: Engine, image: str, **options: Any) -> Iterator[Container]:
-    log_config = LogConfig(type="json-file", config={"max-size": "50m"})
-    with asking("create a container"):
-        container = engine.client.containers.create(
-            image,
-            labels=containers.owner_labels(),
-            log_config=log_config,
-            **containers.LOCKED_DOWN,
-            **options,
-        )
-    try:
-        with asking("start the server"):
-            try:
-                container.start()
-            except APIError as error:
-                raise containers.StartError(f"The container did not start: {error.explanation}") from error
+    with containers.created(engine, image, **containers.LOCKED_DOWN, **options) as container:
+        containers.start(container)
         yield container
-    finally:
-        with suppress(DockerException, RequestException):  # the next run removes what is left
-            container.remove(force=True, v=True)

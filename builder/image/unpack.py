@@ -60,7 +60,7 @@ def _installed(name: str) -> str:
 
 def _chunks(wheel: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
     checksum = 0
-    with suppress(isal_zlib.error, zipfile.BadZipFile):
+    with suppress(isal_zlib.error, zipfile.BadZipFile):  # type: ignore[arg-type]
         for chunk in _inflated(wheel, member):
             checksum = isal_zlib.crc32(chunk, checksum)
             yield chunk

@@ -42,7 +42,7 @@ class ImageSettings(Group):
     tag: Tag | None = Field(None, description="By default <device>-<size>-<batch>, such as gpu-224-1.")
     base_image: ImageName | None = Field(None, description="By default the official slim Python image.")
     image_python: Annotated[str, choice("3.11", "3.12", "3.13")] | None = Field(
-        None, description="The base's Python version, for rendering without an engine to ask."
+        None, description="The base's Python version; by default the one that runs torchcrate."
     )
     template: ExistingFile | None = Field(None, description="Your own copy of Dockerfile.template.")
     platform: Platform = Field("linux/amd64", description="linux/amd64 or linux/arm64.")

@@ -88,10 +88,9 @@ def _trimmed(given: Given) -> Given:
 def _from_environment(key: str, info: FieldInfo, environment: Mapping[str, str]) -> Iterator[Given]:
     names = [key.upper(), *(alias.upper() for alias, target in _ALIASES.items() if target == key)]
     for name in names:
-        value = environment.get(f"TORCHCRATE_{name}")
-        # The server reads TORCHCRATE_DEVICE too, and only to it does `auto` mean anything.
-        if (key, value) != ("device", "auto"):
-            yield Given(value, f"variable TORCHCRATE_{name}")
+        # TORCHCRATE_DEVICE is the server's: it says where a model runs, not what is built.
+        if key != "device":
+            yield Given(environment.get(f"TORCHCRATE_{name}"), f"variable TORCHCRATE_{name}")
     # The Makefile lists its arguments, which tells them from what the shell happens to export.
     make_arguments = environment.get("TORCHCRATE_MAKE_ARGUMENTS", "").split()
     for name in names:

@@ -41,7 +41,9 @@ if ! said=$(answers 2>&1); then
     take_turn
     if answers 2>/dev/null; then :
     elif [ -n "${DOCKER_HOST:-}${DOCKER_CONTEXT:-}" ] || [[ $said == *"may not use"* ]]; then fail "$said"
-    elif ! can_install; then fail "No container engine is running. Run this, then try again:" "    $(the_one_command)"
+    elif ! can_install || { [ -d /run/systemd/system ] && systemctl --quiet is-enabled docker 2>/dev/null; }; then
+        # A service that is set up already is its owner's to start, with its own firewall rules.
+        fail "No container engine is running. Run this, then try again:" "    $(the_one_command)"
     else
         echo "No container engine is running, so the distribution's Docker will be started. No firewall rule changes."
         if ! command -v dockerd >/dev/null; then

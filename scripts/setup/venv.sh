@@ -17,8 +17,10 @@ make_venv() {
         if supported "$python"; then break; fi
     done
     if ! "$python" -c 'import ensurepip' 2>/dev/null; then
-        can_install || fail "$python has no venv module." "Run: sudo apt-get install python3-venv"
-        apt_install python3-venv
+        local package
+        package=$("$python" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')
+        can_install || fail "$python has no venv module." "Run: sudo apt-get install $package"
+        apt_install "$package"
     fi
     "$python" -m venv --clear .venv
 }

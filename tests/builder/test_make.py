@@ -47,6 +47,7 @@ def test_values_arrive_as_typed(make, text):
 def test_arguments_are_told_from_the_shells_variables(make):
     words, environment = make("render", "MODEL=resnet50", NAME="DESKTOP", CONTEXT="prod")
     assert (words, environment["TORCHCRATE_MAKE_ARGUMENTS"]) == (["render"], "MODEL")
+    assert make("render", "CONTEXT=", "CONFIG= ")[0] == ["render"]
     assert make("render", "CONTEXT=a b", "CONFIG=c.yaml")[0] == [
         "render",
         "--config",

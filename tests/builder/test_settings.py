@@ -53,8 +53,8 @@ def test_model_name_is_another_word_for_model(read):
     assert read(file="MODEL_NAME: resnet18").model.model == "resnet18"
 
 
-def test_the_servers_auto_device_is_no_build_setting(read):
-    assert read({}, {"TORCHCRATE_DEVICE": "auto"}).model.device == "gpu"
+def test_the_servers_device_is_no_build_setting(read):
+    assert read({}, {"TORCHCRATE_DEVICE": "cpu"}).model.device == "gpu"
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def test_a_pulled_base_stays_until_it_is_refreshed(engine, small, tmp_path, disc
     with docker_registry(tmp_path / "registry") as server:
         name = f"{server.host}/base:1"
         discard.append(name)
-        first, second = (derive(engine, small["base"]["id"], f"LABEL {BASE_LABEL}= n={n}") for n in "12")
+        first, second = (derive(engine, small["base"]["id"], f"LABEL n={n}") for n in "12")
         publish(first)
         pinned = base_digest()
         publish(second)

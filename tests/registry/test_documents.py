@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 
@@ -191,6 +192,8 @@ def outside(monkeypatch, home):
 
 @pytest.fixture
 def key(tmp_path, monkeypatch, outside):
+    if not shutil.which("cosign") and not os.environ.get("CI"):
+        pytest.skip("cosign is not installed, and Debian 12 and Ubuntu 24.04 have no package of it")
     monkeypatch.setenv("COSIGN_PASSWORD", "key password")
     subprocess.run(["cosign", "generate-key-pair"], cwd=tmp_path, check=True, capture_output=True)
     return tmp_path / "cosign.key"
