@@ -13,6 +13,7 @@ from torchcrate.preprocessing.errors import LimitError
 from torchcrate.preprocessing.geometry import Layout, lay_out
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.preprocessing.recipe import Placement, Recipe
+from torchcrate.preprocessing.resize import resized
 
 # Pillow holds 4 bytes a pixel. The costliest decoders (WebP, AVIF) hold four copies and their own planes.
 _DECODING_BYTES_A_PIXEL = 20
@@ -29,10 +30,13 @@ def prepare(
     recipe: Recipe,
     limits: Limits = DEFAULT_LIMITS,
     reserve: Callable[[int], object] | None = None,
+    *,
+    exact: bool = False,
 ) -> Prepared:
     """Give what torchvision's transforms give for the upright picture, or raise `PictureError`.
 
     `reserve` is told the most bytes of memory that the work can take, before it takes them. It may wait.
+    `exact` gives the same bits on every machine, which a stored proof needs, even for a large picture.
     """
 
     def announce(width: int, height: int) -> None:
@@ -47,12 +51,11 @@ def prepare(
 
     picture = decode(data, limits, announce)
     layout = lay_out((picture.height, picture.width), recipe)
-    return Prepared(_normalised(_fitted(picture, layout, recipe), recipe), layout.placement)
+    return Prepared(_normalised(_fitted(picture, layout, recipe, exact), recipe), layout.placement)
 
 
-def _fitted(picture: Image.Image, layout: Layout, recipe: Recipe) -> Image.Image:
-    # No `draft` and no `reducing_gap`: they are faster, and they change the model's scores.
-    scaled = picture.resize(layout.scaled[::-1], Image.Resampling[recipe.interpolation.upper()])
+def _fitted(picture: Image.Image, layout: Layout, recipe: Recipe, exact: bool) -> Image.Image:
+    scaled = resized(picture, layout.scaled[::-1], recipe.interpolation, exact)
     top, left = -layout.offset[0], -layout.offset[1]
     return scaled.crop((left, top, left + recipe.size[1], top + recipe.size[0]))  # black beyond its edges
 

@@ -68,7 +68,7 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
 
 
 def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> wheels.Needs:
-    packages = contents.packages_for(folder.info)
+    packages = contents.packages_for(folder.info, settings.platform)
     variant = torch_build(folder.info.device, settings).variant if "torch" in packages else None
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
     return wheels.Needs(packages, Target(settings.platform, python), indexes)

@@ -5,10 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 import torchcrate
 from torchcrate.builder import cache, progress
 from torchcrate.builder.image import bytecode, layers, tar, unpack, wheels
 from torchcrate.builder.image.engine import Engine
+from torchcrate.builder.image.indexes import MACHINES
 from torchcrate.builder.image.result import Base, Layer, Wheel
 from torchcrate.serving.folder import ModelFolder, ModelInfo
 
@@ -25,10 +29,14 @@ _WHEEL_LAYERS = {**_CUDA_LAYERS, "torch": "torch", "wheels": ".*"}
 _SERVE = b"#!/usr/bin/env python3\nfrom torchcrate.serving.main import main\n\nmain()\n"
 
 
-def packages_for(info: ModelInfo) -> tuple[str, ...]:
-    listed = (_PACKAGE / "serving" / "requirements.txt").read_text().splitlines()
-    names = {line.partition("#")[0].strip().lower().replace("_", "-") for line in [*listed, *info.requires]}
-    return tuple(sorted(names - {""}))
+def server_packages(platform: str) -> list[str]:
+    listed = map(Requirement, (_PACKAGE / "serving" / "requirements.txt").read_text().splitlines())
+    machine = {"platform_machine": MACHINES[platform]}
+    return [item.name for item in listed if not item.marker or item.marker.evaluate(machine)]
+
+
+def packages_for(info: ModelInfo, platform: str) -> tuple[str, ...]:
+    return tuple(sorted({canonicalize_name(name) for name in [*server_packages(platform), *info.requires]}))
 
 
 def layer_names(info: ModelInfo) -> tuple[str, ...]:

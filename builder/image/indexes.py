@@ -22,7 +22,7 @@ from torchcrate.builder.errors import StepError
 
 # The oldest glibc that PyTorch's wheels run on, and so the newest that any wheel here may need.
 GLIBC_MINOR = 28
-_MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Target:
     @property
     def platform_tags(self) -> list[str]:
         series = [*(f"_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
-        return [f"manylinux{name}_{_MACHINES[self.platform]}" for name in series]
+        return [f"manylinux{name}_{MACHINES[self.platform]}" for name in series]
 
     def preference(self, wheel_file: str) -> int | None:
         """Lower is better; None if the wheel does not fit."""
@@ -142,7 +142,7 @@ def offers(
             *([] if indexes.only_folders else ["--format=pylock.toml"]),
             *(f"--directory={scratch}", "--constraints=pins.txt", "--overrides=without.txt"),
             *(f"--python={sys.executable}", f"--python-version={target.python}"),
-            f"--python-platform={_MACHINES[target.platform]}-manylinux_2_{GLIBC_MINOR}",
+            f"--python-platform={MACHINES[target.platform]}-manylinux_2_{GLIBC_MINOR}",
             *([] if dependencies else ["--no-deps"]),
             *arguments,
         ]

@@ -12,7 +12,7 @@ from typing import TypeVar
 import pip
 
 from torchcrate.builder import cache, progress
-from torchcrate.builder.image import base, wheels
+from torchcrate.builder.image import base, contents, wheels
 from torchcrate.builder.image.engine import connect
 from torchcrate.builder.image.indexes import Indexes, Target, offers
 from torchcrate.builder.measure.timing import in_turn
@@ -22,7 +22,7 @@ from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.builder.settings.resolve import from_keywords
 
 from .pipelines import BASELINE, Given, HandWritten, Torchcrate
-from .processes import REPOSITORY, scratch
+from .processes import scratch
 from .results import Goal, Results, goal_table, note_list
 from .sandbox import require_tools, sandbox
 
@@ -95,7 +95,7 @@ def _gather(folder: Path) -> Given:
 
 def requirements() -> list[str]:
     """What torchcrate's image asks for too. The baseline is spared torchvision."""
-    server = (REPOSITORY / "serving" / "requirements.txt").read_text().split()
+    server = contents.server_packages("linux/amd64")
     return [f"torch=={wheels.installed_version('torch')}", *server]
 
 

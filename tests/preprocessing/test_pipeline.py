@@ -55,7 +55,9 @@ def test_a_phones_photograph_equals_torchvisions(tmp_path):
         upright = stored.transpose(Image.Transpose.ROTATE_270)
     expected = through_torchvision(upright, transforms.Resize(256), transforms.CenterCrop(224))
     recipe = Recipe((224, 224), (256, 256), "bilinear", MEAN, STD)
-    np.testing.assert_array_equal(prepare((tmp_path / "photo.jpg").read_bytes(), recipe).array, expected)
+    data = (tmp_path / "photo.jpg").read_bytes()
+    np.testing.assert_array_equal(prepare(data, recipe, exact=True).array, expected)
+    np.testing.assert_allclose(prepare(data, recipe).array, expected, atol=1.01 / 255 / min(STD))
 
 
 @given(sizes, sizes, sides, filters)
