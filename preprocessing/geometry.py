@@ -20,11 +20,9 @@ class Layout:
 
 
 def lay_out(picture: tuple[int, int], recipe: Recipe) -> Layout:
-    if recipe.fit == "stretch":
-        return Layout(picture, recipe.size, (0, 0))
     if recipe.fit == "pad":
         return Layout(picture, _within(picture, recipe.size), (0, 0))
-    scaled = _covering(picture, recipe.resize)
+    scaled = recipe.resize if recipe.fit == "stretch" else _covering(picture, recipe.resize)
     return Layout(picture, scaled, (_centred(scaled[0], recipe.size[0]), _centred(scaled[1], recipe.size[1])))
 
 

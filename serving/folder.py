@@ -10,6 +10,7 @@ from torchcrate.serving.errors import FolderError
 
 FORMAT_VERSION = 1
 INFO_FILE = "model.json"
+TF32_TOLERANCE = 1e-2  # the largest relative error on a GPU that may use TF32
 
 Task = Literal["classification", "detection", "segmentation", "raw"]
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -56,6 +57,7 @@ class ModelInfo:
     requires: tuple[str, ...]  # the packages that run the file: torch, torchvision, onnxruntime...
     sample: str
     expected: str
+    probabilities: bool = False  # the model itself ends in a softmax or a sigmoid
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"

@@ -8,8 +8,9 @@ import numpy as np
 
 from torchcrate.serving import logs, selfcheck
 from torchcrate.serving.backends.base import Model, SpeedUp
+from torchcrate.serving.comparison import Gap, compare
 from torchcrate.serving.errors import ServingError, last_line
-from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.folder import TF32_TOLERANCE, ModelFolder
 
 _WARM_RUNS = 3
 
@@ -33,10 +34,7 @@ def prove(
         if not speed_ups:
             raise
         proven = None
-    proven = proven or _one_at_a_time(model, speed_ups, folder, sizes)
-    if proven.model.device != "cpu":
-        _warm_fast_kernels(proven.model, folder, sizes)
-    return proven
+    return proven or _one_at_a_time(model, speed_ups, folder, sizes)
 
 
 def _chosen(offered: Sequence[SpeedUp], wanted: Sequence[str]) -> list[SpeedUp]:
@@ -52,6 +50,11 @@ def _checked(model: Model, speed_ups: Sequence[SpeedUp], folder: ModelFolder, si
     verdict = selfcheck.check(model, folder, runs=_WARM_RUNS, batch_sizes=sizes)
     if not verdict.passed:
         raise ServingError(f"The self-check failed. {verdict.reason}")
+    if model.device != "cpu" and (gap := _fast_kernels_fault(model, folder, sizes)):
+        if speed_ups:
+            raise ServingError(f"With TF32 on, {gap}.")
+        # The model itself has passed, and there is nothing to drop.
+        logs.event("TF32 changes the outputs", logging.WARNING, reason=str(gap))
     return Proven(model, tuple(speed_up.name for speed_up in speed_ups), verdict)
 
 
@@ -69,9 +72,13 @@ def _one_at_a_time(
     return proven
 
 
-def _warm_fast_kernels(model: Model, folder: ModelFolder, sizes: Sequence[int]) -> None:
-    """The check ran without TF32, and so on other kernels than those that will serve."""
-    sample, _ = selfcheck.read_proof(folder)
+def _fast_kernels_fault(model: Model, folder: ModelFolder, sizes: Sequence[int]) -> Gap | None:
+    """Warm and check the kernels that will serve: the self-check ran without TF32, and so on others."""
+    sample, expected = selfcheck.read_proof(folder)
+    tolerance = max(folder.info.tolerances[model.device], TF32_TOLERANCE)
+    gaps: list[Gap] = []
     for size in sizes:
         for _run in range(_WARM_RUNS):
-            model.run(np.repeat(sample.array[None], size, axis=0))
+            rows = model.run(np.repeat(sample.array[None], size, axis=0))
+            gaps += [compare(row, expected, folder.info.task, tolerance) for row in rows]
+    return max((gap for gap in gaps if not gap.error <= tolerance), default=None)

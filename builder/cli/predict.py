@@ -10,8 +10,9 @@ import click
 from torchcrate.builder import progress
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.options import command
-from torchcrate.builder.errors import InputError
+from torchcrate.builder.errors import InputError, StepError
 from torchcrate.preprocessing.errors import PictureError
+from torchcrate.serving.errors import last_line
 from torchcrate.serving.folder import ModelFolder
 
 
@@ -76,7 +77,14 @@ def predict_command(
         if model is None:
             model = backends.load(folder, os.environ.get("TORCHCRATE_DEVICE", "").strip().lower() or "auto")
             progress.note("Running %s on: %s", info.file, model.device_name)
-        result = answer(info, model.run(prepared.array[None])[0], prepared.placement, top_k, min_score)
+        try:
+            (row,) = model.run(prepared.array[None])
+        except Exception as error:  # each runtime has its own kinds
+            raise StepError(
+                f"The model failed on {picture}: {last_line(error)}.",
+                "Check that forward takes any picture. If the GPU is the cause, set TORCHCRATE_DEVICE=cpu.",
+            ) from error
+        result = answer(info, row, prepared.placement, top_k, min_score)
         if target := drawings.get(picture):
             target.parent.mkdir(parents=True, exist_ok=True)
             drawn(decode(data), result).save(target, "PNG")

@@ -83,6 +83,9 @@ def _class_indices(folders: list[str], info: ModelInfo, root: Path) -> dict[str,
     """By name, never by position where the classes have names: that would hide a wrong label order."""
     count = info.outputs[0].shape[1] if info.labels is None else len(info.labels)
     labels = info.labels or ()
+    if not labels and len(folders) == count:
+        progress.note("The classes have no names, so the folders count in sorted order, as in ImageFolder.")
+        return {name: index for index, name in enumerate(folders)}
     indices = {}
     for name in folders:
         alike = [index for index, label in enumerate(labels) if _loosely(label) == _loosely(name)]
@@ -98,9 +101,6 @@ def _class_indices(folders: list[str], info: ModelInfo, root: Path) -> dict[str,
             indices[name] = int(name)
     if len(indices) == len(folders):
         return indices
-    if not labels and len(folders) == count:
-        progress.note("The classes have no names, so the folders count in sorted order, as in ImageFolder.")
-        return {name: index for index, name in enumerate(folders)}
     unknown = next(name for name in folders if name not in indices)
     raise InputError(
         f"The folder {root / unknown} is none of the model's {count} classes.",

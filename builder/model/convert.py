@@ -74,7 +74,7 @@ def write_folder(
             "Use PRECISION=fp32.",
         )
     try:
-        prepared = prepare(sample, loaded.recipe)
+        prepared = prepare(sample, loaded.recipe, exact=True)
     except PictureError as error:
         raise InputError(f"SAMPLE_IMAGE cannot be prepared: {error}", "Give another picture.") from error
     chosen = formats.named(settings.format)
@@ -83,6 +83,7 @@ def write_folder(
         with progress.step("Running the eager model"):
             device = devices.choose("auto", settings.device)
             probed = probes.record(loaded, prepared.array, settings.batch_size, device)
+            probabilities = probes.gives_probabilities(loaded, probed)
         expected = probed.sample.expected[0]
         job = Job(loaded, settings, torch.from_numpy(probed.pictures[:2].copy()), tuple(expected))
         if settings.precision != "fp32":
@@ -108,6 +109,7 @@ def write_folder(
             requires=(),
             sample=f"sample{suffix}",
             expected="expected.npz",
+            probabilities=probabilities,
         )
         folder, written, verified, refusals = _first_that_verifies(job, ModelFolder(path, draft), probed)
     folder.sample_file.write_bytes(sample)
@@ -115,6 +117,7 @@ def write_folder(
     (path / INFO_FILE).write_text(folder.info.to_json(), encoding="utf-8")
     why = {method: refusal.problem for method, refusal in refusals.items()}
     fallbacks = [f"Used METHOD={folder.info.method}, as {method} failed. {why[method]}" for method in why]
+    scores = ["The model's scores stay between 0 and 1, so they are taken as probabilities."] * probabilities
     return {
         "device": verified.device,
         "device_name": verified.device_name,
@@ -124,7 +127,7 @@ def write_folder(
         "batch_sizes": sorted({len(probe.batch) for probe in probed.seeded}),
         "portable": written.portable,
         "methods_failed": why,
-        "notes": [*loaded.notes, *fallbacks, *written.notes],
+        "notes": [*loaded.notes, *scores, *fallbacks, *written.notes],
         "prediction": answer(folder.info, verified.sample_row, prepared.placement),
     }
 

@@ -29,14 +29,24 @@ class Snapshot:
 
 def commit_of(repo: str, revision: str | None, pinned: Mapping[str, str]) -> str:
     """A branch or tag is looked up once and then remembered, so that a rerun gives the same model."""
+    pin = pinned.get(repo)
+    if pin and not revision:
+        return pin
+    commit = _resolved(repo, revision, pin)
+    if pin and commit != pin:
+        raise InputError(
+            f"The lock file pins {repo} to {pin[:12]}, and its revision {revision} is {commit[:12]}.",
+            "Run `torchcrate lock --refresh` with these settings, or leave the revision out of WEIGHTS.",
+        )
+    return commit
+
+
+def _resolved(repo: str, revision: str | None, pin: str | None) -> str:
     if revision and re.fullmatch("[0-9a-f]{40}", revision):
         return revision
-    if repo in pinned:
-        if revision:
-            progress.note("The lock file pins %s@%s to %s.", repo, revision, pinned[repo])
-        return pinned[repo]
     key = cache.key_of(repo, revision or "main")
-    if known := cache.recall(_REVISIONS, key):
+    # The lock file may be newer than this machine's memory.
+    if (known := cache.recall(_REVISIONS, key)) and pin in (None, known):
         return str(known)
     from huggingface_hub import model_info
 

@@ -11,6 +11,10 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.text import read_text
 
 _FORMS = "Write one name a line, or CSV with the columns index and name, or a JSON list or map."
+_ONLY_NUMBERS = (
+    "it holds only numbers, so its column of names is missing or empty; "
+    "if numbers are the names, put the heading name above them"
+)
 _INDEX_HEADINGS = re.compile(
     r"(?:(?:class|label|category)[ _-]?)?(?:index|idx|id|number|num|no\.?|nr\.?)|#", re.I
 )
@@ -146,6 +150,8 @@ def _from_lines(text: str, is_table: bool) -> list[str]:
             if is_table:
                 raise
             continue
+        if _are_bare_indices(rows, has_empty_column=delimiter in text):
+            _refuse(_ONLY_NUMBERS)
         if (names := _from_table(rows, is_table)) is not None:
             return names
     lines = [line.strip() for line in text.split("\n") if line.strip()]
@@ -169,6 +175,15 @@ def _rows(text: str, delimiter: str) -> list[Line]:
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     used = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell})
     return [(line, [cells[column] if column < len(cells) else "" for column in used]) for line, cells in rows]
+
+
+def _are_bare_indices(rows: list[Line], has_empty_column: bool) -> bool:
+    """A lone column of numbers holds names, unless its heading or an empty column beside it says not."""
+    if len(rows) < 2 or len(rows[0][1]) != 1:
+        return False
+    first, *rest = (cells[0] for _, cells in rows)
+    is_index = has_empty_column if _index(first) is not None else bool(_INDEX_HEADINGS.fullmatch(first))
+    return is_index and all(_index(cell) is not None for cell in rest)
 
 
 def _heading(cells: Sequence[str], pattern: re.Pattern[str]) -> int | None:
@@ -204,6 +219,8 @@ def _from_table(rows: list[Line], is_table: bool) -> list[str] | None:
     others = [at for at in range(len(columns)) if at != index]
     worded = [at for at in others if at not in numeric] or others
     named = _heading([heading[at] for at in worded], _NAME_HEADINGS) if heading else None
+    if named is None and worded[0] in numeric:
+        _refuse(_ONLY_NUMBERS)
     if named is None and len(worded) > 1:
         _refuse_columns(rows)
     names = list(columns[worded[named or 0]])

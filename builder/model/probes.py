@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,9 @@ from torchcrate.serving.backends._torch import TorchModel
 from torchcrate.serving.backends.base import Batch, Row
 from torchcrate.serving.comparison import compare, is_detections, not_finite
 from torchcrate.serving.errors import ServingError, last_line
+from torchcrate.serving.tasks import scores_name
+
+_GLARE = 30
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,25 @@ def record(loaded: Loaded, sample: Batch, batch_size: int, device: str) -> Probe
         pictures,
         spread,
     )
+
+
+def gives_probabilities(loaded: Loaded, probed: Probes) -> bool:
+    """Whether the class scores lie between 0 and 1 for every picture, as after a softmax or a sigmoid."""
+    if loaded.task not in ("classification", "segmentation"):
+        return False
+    name = scores_name(list(probed.sample.expected[0]))
+
+    def strays(rows: list[Row]) -> bool:
+        return any(((row[name] < 0) | (row[name] > 1)).any() for row in rows if name in row)
+
+    if any(strays(probe.expected) for probe in (probed.sample, *probed.seeded)):
+        return False
+    # A few logits can lie there by chance, but hardly for inputs far out of range too.
+    with suppress(StepError):
+        for factor in (_GLARE, -_GLARE):
+            if strays(_run(loaded, probed.pictures[:1] * np.float32(factor), "cpu")):
+                return False
+    return True
 
 
 def _require_evidence(expected: Row, loaded: Loaded) -> None:

@@ -61,7 +61,8 @@ def _model(model: ModelFacts) -> Iterator[Row]:
     )
     yield "Weights", f"{weights.source}, sha256 {weights.sha256[:12]}, licence {weights.licence or 'unknown'}"
     yield "Input", f"{size_text(recipe.size)} pixels, batches of up to {model.batch_size}"
-    resize = f"resize {size_text(recipe.resize)}, " if recipe.fit == "crop" else ""
+    crops = recipe.fit == "crop" or recipe.resize != recipe.size
+    resize = f"resize {size_text(recipe.resize)}, " if crops else ""
     mean, std = (",".join(f"{value:g}" for value in values) for values in (recipe.mean, recipe.std))
     yield "Recipe", f"{resize}{recipe.interpolation}, {recipe.fit}, mean {mean}, std {std}"
 

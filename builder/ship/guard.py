@@ -9,7 +9,7 @@ from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import engine
 from torchcrate.builder.image.facts import ModelFacts
-from torchcrate.builder.model.result import Export
+from torchcrate.builder.model.result import Export, default_tag
 from torchcrate.builder.reference import Reference
 from torchcrate.serving.folder import Weights
 
@@ -17,6 +17,25 @@ from torchcrate.serving.folder import Weights
 def refuse_other_model(reference: Reference, export: Export) -> None:
     """Compare with the image last built under this name, with or without its registry."""
     wanted = ModelFacts.of(export.folder)
+    built = _last_built(reference)
+    for name, facts in built.items():
+        if differences := _differences(facts, wanted):
+            raise InputError(
+                _other_model(name, differences),
+                "Repeat the settings that it was built with (is CHECKPOINT missing?). If the change is "
+                "meant, run `torchcrate image` with the new settings first, or set REPLACE=1.",
+            )
+    if not built and reference.tag != (usual := default_tag(export.folder.info)):
+        # A new TAG may well be meant for new weights, so this is no reason to refuse.
+        built = _last_built(replace(reference, tag=usual))
+    for name, facts in built.items():
+        if differences := _differences(facts, wanted):
+            progress.warn("%s\nIs CHECKPOINT missing?", _other_model(name, differences))
+        elif facts.labels_key != wanted.labels_key:
+            progress.warn("The local image %s has other class names. Is LABELS missing?", name)
+
+
+def _last_built(reference: Reference) -> dict[Reference, ModelFacts]:
     bare = replace(reference, host=None, repository=reference.repository.rpartition("/")[2])
     local = engine.connect()
     built: dict[Reference, tuple[datetime, ModelFacts]] = {}
@@ -25,18 +44,15 @@ def refuse_other_model(reference: Reference, export: Export) -> None:
             with suppress(InputError):
                 facts = ModelFacts.from_labels(engine.labels_of(found), str(name))
                 built[name] = _tagged_at(found), facts
-    for name, (tagged_at, facts) in built.items():
-        if tagged_at < max(time for time, _ in built.values()):
-            continue
-        if differences := _differences(facts, wanted):
-            raise InputError(
-                f"The local image {name} was built from other weights or another recipe than these "
-                "settings give:\n" + "\n".join(differences),
-                "Repeat the settings that it was built with (is CHECKPOINT missing?). If the change is "
-                "meant, run `torchcrate image` with the new settings first, or set REPLACE=1.",
-            )
-        if facts.labels_key != wanted.labels_key:
-            progress.warn("The local image %s has other class names. Is LABELS missing?", name)
+    last = max((time for time, _ in built.values()), default=None)
+    return {name: facts for name, (time, facts) in built.items() if time == last}
+
+
+def _other_model(name: Reference, differences: list[str]) -> str:
+    return (
+        f"The local image {name} was built from other weights or another recipe than these settings give:\n"
+        + "\n".join(differences)
+    )
 
 
 def _tagged_at(image: dict[str, Any]) -> datetime:

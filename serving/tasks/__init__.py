@@ -1,9 +1,9 @@
 """One picture's outputs as the JSON that `predict` and the server answer with."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchcrate.preprocessing.recipe import Placement
 from torchcrate.serving.backends.base import Row
@@ -21,14 +21,16 @@ def answer(
     for name, values in row.items():
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise ServingError(f"The model's output {name} holds NaN or infinity for this picture.")
-    if info.task == "classification":
-        return classification.answer(scores_of(info, row), info.labels, top_k)
-    if info.task == "segmentation":
-        return segmentation.answer(scores_of(info, row), info.labels, placement, info.recipe.size)
     if info.task == "detection":
         return detection.answer(row, info.labels, placement, info.recipe.size, min_score)
-    return {"outputs": {name: values.tolist() for name, values in row.items()}}
+    if info.task == "raw":
+        return {"outputs": {name: values.tolist() for name, values in row.items()}}
+    scores = row[scores_name([spec.name for spec in info.outputs])]
+    if info.task == "classification":
+        return classification.answer(scores, info.probabilities, info.labels, top_k)
+    return segmentation.answer(scores, info.probabilities, info.labels, placement, info.recipe.size)
 
 
-def scores_of(info: ModelInfo, row: Row) -> NDArray[Any]:
-    return row[next((name for name in ("logits", "out") if name in row), info.outputs[0].name)]
+def scores_name(outputs: Sequence[str]) -> str:
+    """The output that holds a classifier's or segmenter's scores."""
+    return next((name for name in ("logits", "out") if name in outputs), outputs[0])

@@ -16,11 +16,15 @@ _ROWS_AT_ONCE = 256
 
 
 def answer(
-    scores: NDArray[Any], labels: Labels, placement: Placement, input_size: tuple[int, int]
+    scores: NDArray[Any],
+    are_probabilities: bool,
+    labels: Labels,
+    placement: Placement,
+    input_size: tuple[int, int],
 ) -> dict[str, Any]:
     height, width = placement.picture_size
     count = max(len(scores), 2)
-    winners = _winners(scores).astype(np.uint8 if count <= _PALETTE_SIZE else np.uint16)
+    winners = _winners(scores, are_probabilities).astype(np.uint8 if count <= _PALETTE_SIZE else np.uint16)
     mask = masks.in_picture(winners, placement, input_size, (0, 0, width, height))
     # bincount widens its input to 8 bytes a pixel, which is much for a large photograph.
     strips = (mask[top : top + _ROWS_AT_ONCE].ravel() for top in range(0, height, _ROWS_AT_ONCE))
@@ -41,8 +45,7 @@ def answer(
     return {"size": [height, width], "classes": classes, "mask": masks.encoded(picture)}
 
 
-def _winners(scores: NDArray[Any]) -> NDArray[Any]:
+def _winners(scores: NDArray[Any], are_probabilities: bool) -> NDArray[Any]:
     if len(scores) > 1:
         return np.asarray(scores.argmax(axis=0))
-    are_probabilities = scores.min() >= 0 and scores.max() <= 1
     return np.asarray(scores[0] > (0.5 if are_probabilities else 0))

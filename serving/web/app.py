@@ -80,5 +80,5 @@ async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
 def _check_model(service: Service, model: str, version: str = "1") -> None:
     """Kubernetes turns `vit_b_16` into `vit-b-16`, so the separators and the case do not count."""
     given, own = (re.sub("[-_.]+", "-", name.lower()) for name in (model, service.name))
-    if given != own or version not in ("1", "1.0"):
+    if given not in (own, re.sub("[-_.]+", "-", service.info.name.lower())) or version not in ("1", "1.0"):
         raise RequestError(404, f"This server has one model: {service.name!r}, version 1.")

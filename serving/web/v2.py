@@ -2,16 +2,19 @@
 
 import re
 import zlib
+from contextlib import closing
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from torchcrate import __version__
+from torchcrate.serving.backends.base import Row
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.service import Service
 from torchcrate.serving.web import tensors
 from torchcrate.serving.web.intake import with_body
+from torchcrate.serving.web.output_budget import OutputBudget
 from torchcrate.serving.web.responses import json_response
 from torchcrate.serving.workers import Reserve
 
@@ -62,6 +65,7 @@ async def infer(service: Service, request: Request, body: bytes) -> Response:
         return tensors.parse(body, header, service.info)
 
     def respond(reserve: Reserve) -> Response:
+        reserve(budget.encoding)
         content, length = tensors.encode(inference, rows, service.info, service.name)
         headers = {} if length is None else {_JSON_LENGTH: str(length)}
         if coding:
@@ -72,8 +76,12 @@ async def infer(service: Service, request: Request, body: bytes) -> Response:
         )
 
     inference = await service.workers.run(parse)
-    rows = await service.infer(inference.inputs)
-    return await service.workers.run(respond)
+    rows: list[Row] = []
+    step = service.info.batch_size
+    with closing(OutputBudget(service, inference, len(body))) as budget:
+        for start in range(0, len(inference.inputs), step):
+            rows += budget.keep(await service.infer(inference.inputs[start : start + step]))
+        return await service.workers.run(respond)
 
 
 def _signature(info: ModelInfo) -> dict[str, Any]:

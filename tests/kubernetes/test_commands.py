@@ -7,8 +7,10 @@ import pytest
 import yaml
 
 from tests.kubernetes import images
+from tests.kubernetes.workloads import IMAGE, RESNET50
 from tests.support import torchcrate
 from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.image.facts import MODEL_LABEL
 from torchcrate.builder.settings.deploy import DeploySettings
 from torchcrate.builder.settings.resolve import from_keywords
 from torchcrate.builder.ship.kubernetes import target
@@ -33,6 +35,16 @@ def test_the_name_needs_no_build():
     assert target.name_of(from_keywords({"name": "birds", "image": "absent:1"})) == "birds"
     with pytest.raises(InputError, match="None of MODEL, NAME and IMAGE"):
         target.name_of(from_keywords({}))
+
+
+@pytest.mark.parametrize(
+    ("given", "used"), [("team/resnet50:v1", f"team/resnet50@{IMAGE.digest}"), ("resnet50:v1", "resnet50:v1")]
+)
+def test_a_tag_on_docker_hub_is_pinned_and_a_bare_name_is_not(monkeypatch, given, used):
+    monkeypatch.setattr(target.inspect, "digest_of", lambda *_: IMAGE.digest)
+    monkeypatch.setattr(target.inspect, "labels_of", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
+    workload = target.resolve(from_keywords({"image": given}), may_push=False).workload
+    assert str(workload.image) == used and workload.weights_known
 
 
 def test_a_missing_kubectl_has_a_remedy(monkeypatch, tmp_path):
@@ -70,6 +82,7 @@ def test_an_image_and_a_model_need_no_engine_and_no_registry(tmp_path):
             registry.accept()
     assert first.stdout == again.stdout
     assert "no digest" in first.stderr
+    assert "torchcrate.dev/weights" not in first.stdout
     deployment, service = yaml.safe_load_all(first.stdout)
     assert deployment["spec"]["template"]["spec"]["containers"][0]["image"] == image
     assert service["metadata"]["name"] == "tiny"

@@ -108,6 +108,8 @@ def test_kserve_gets_the_same_pod():
     expected = pod(**EVERY_OPTION)
     expected["containers"][0]["name"] = "kserve-container"
     expected["containers"][0]["env"].append({"name": "PROTOCOL", "value": "v2"})
+    served_name = {"name": "TORCHCRATE_SERVED_NAME", "value": made["InferenceService"]["metadata"]["name"]}
+    expected["containers"][0]["env"].append(served_name)
     assert {key: predictor[key] for key in expected} == expected
 
 

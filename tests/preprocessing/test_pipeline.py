@@ -68,11 +68,13 @@ def test_resize_and_crop_equal_torchvisions_at_any_size(picture_size, size, resi
     np.testing.assert_array_equal(prepared.array, through_torchvision(picture, *steps))
 
 
-@given(sizes, filters)
-def test_stretch_equals_torchvisions_resize(size, filter):
+@given(sizes, st.none() | sizes, filters)
+def test_stretch_equals_torchvisions_resize_and_crop(size, resize, filter):
     picture = CAT.reduce(6)
-    expected = through_torchvision(picture, transforms.Resize(size, transforms.InterpolationMode(filter)))
-    prepared = prepare(saved(picture), Recipe(size, size, filter, MEAN, STD, "stretch"))
+    resize = resize or size
+    steps = transforms.Resize(resize, transforms.InterpolationMode(filter)), transforms.CenterCrop(size)
+    expected = through_torchvision(picture, *steps)
+    prepared = prepare(saved(picture), Recipe(size, resize, filter, MEAN, STD, "stretch"))
     np.testing.assert_array_equal(prepared.array, expected)
 
 

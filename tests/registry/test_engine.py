@@ -80,6 +80,14 @@ def test_the_image_built_last_decides(prefixes, built, team):
         guard.refuse_other_model(target, old.export)
 
 
+def test_a_new_tag_is_compared_with_the_default_one(built, made, team, caplog):
+    target = Reference.parse(f"example.test/{team}:v1")
+    guard.refuse_other_model(target, built(team, weights="tuned").export)
+    assert "CHECKPOINT" not in caplog.text
+    guard.refuse_other_model(target, made(team).export)
+    assert f"{team}:gpu-224-1 was built from other weights" in caplog.text and "hf:team/tuned" in caplog.text
+
+
 def test_the_engine_pulls_what_was_uploaded(local, made, open_registry, team):
     pushed = send(made(f"{open_registry.host}/{team}/net"))
     local.pull(pushed.reference, "linux/amd64")

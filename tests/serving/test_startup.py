@@ -1,4 +1,5 @@
 import logging
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -61,6 +62,32 @@ def test_a_failing_speed_up_is_logged_and_dropped_alone(model, opened, caplog, n
         proven = startup.prove(model, opened, [1, 2, 4], ["default", name])
     assert proven.speed_ups == proven.model.applied == ("first", "last")
     assert [record.fields["speed_up"] for record in caplog.records] == [name]
+
+
+@dataclass(frozen=True)
+class WithTf32(Tunable):
+    """As on a GPU, other kernels serve than those of the self-check, and `faulty` goes wrong only there."""
+
+    faulty: str = "opt-in"
+    checking: list = field(default_factory=list)
+
+    @contextmanager
+    def exact(self):
+        self.checking.append(True)
+        yield
+        self.checking.pop()
+
+    def run(self, batch):
+        factor = 1 if self.checking else 1.05 if self.faulty in ("plain", *self.applied) else 1.003
+        return super().run(batch * np.float32(factor))
+
+
+@pytest.mark.parametrize(("faulty", "kept"), [("opt-in", ("first", "last")), ("plain", ())])
+def test_the_kernels_that_serve_are_checked_too(model, opened, caplog, faulty, kept):
+    on_gpu = WithTf32(**vars(model) | {"device": "cuda", "faulty": faulty})
+    with caplog.at_level(logging.WARNING):
+        assert startup.prove(on_gpu, opened, [1, 2], ["default", "opt-in"]).speed_ups == kept
+    assert any("TF32" in record.fields["reason"] for record in caplog.records)
 
 
 def test_a_wrong_model_is_not_blamed_on_its_speed_ups(model, opened):

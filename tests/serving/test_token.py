@@ -28,6 +28,11 @@ def test_a_route_needs_the_token(guarded, route):
     assert ask(guarded, route, headers={"Authorization": f"Bearer {TOKEN}"}).status_code in (200, 400)
 
 
+@pytest.mark.parametrize(("name", "status"), [("pets", 200), ("tiny_net", 200), ("other", 404)])
+def test_a_renamed_model_keeps_its_own_name_too(guarded, name, status):
+    assert guarded.http.get(f"/v2/models/{name}/ready").status_code == status
+
+
 @pytest.mark.parametrize("route", HEALTH_ROUTES, ids=lambda route: route[1])
 def test_health_needs_none(guarded, route):
     assert ask(guarded, route).status_code == 200

@@ -4,8 +4,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.preprocessing.pictures import plain
-from tests.serving.folders import LABELS, NAME, POISON, is_answer_to, logits_of
-from tests.serving.process import finish
+from tests.serving.folders import LABELS, NAME, POISON, is_answer_to, logits_of, segmenter
+from tests.serving.process import finish, started
 
 INFER = f"/v2/models/{NAME}/infer"
 
@@ -132,6 +132,19 @@ def test_a_model_error_fails_its_request_and_no_other_of_its_batch(server):
     assert status == 500 and "out of data bounds" in answer["error"]
     assert all(is_answer_to(picture, finish(sent)[1]) for picture, sent in zip(pictures, good, strict=True))
     assert server.http.get("/health/live").status_code == 200
+
+
+def test_outputs_are_bounded_and_their_memory_comes_back(tmp_path):
+    def post(rows):
+        raw = {"Inference-Header-Content-Length": "0"}
+        return server.http.post(INFER, content=batch_of(rows).tobytes(), headers=raw)
+
+    # A row's output has 12 kB.
+    with started(segmenter(tmp_path / "model"), tmp_path, decode_memory_mb=1, buffer_mb=1) as server:
+        refused = post(30)
+        assert refused.status_code == 413 and "Send fewer rows" in refused.json()["error"]
+        assert server.metric("torchcrate_batch_size_sum") < 30
+        assert [post(20).status_code for _ in range(6)] == [200] * 6
 
 
 def test_every_output_of_a_detector(detector):

@@ -103,6 +103,16 @@ def test_a_branch_stays_where_it_was_until_it_is_forgotten_or_pinned(server):
     assert identify(ModelSettings(model=MODEL, weights="hf:team/net"), {"team/net": "a" * 40}) == first
 
 
+def test_a_pin_does_not_override_another_revision(server):
+    pinned = {"team/net": "b" * 40}
+    for revision in ("v2", server.commit):
+        assert "torchcrate lock --refresh" in refusal(hub.commit_of, "team/net", revision, pinned)
+    server.commit = "b" * 40
+    assert hub.commit_of("team/net", "v2", pinned) == server.commit
+    server.requests = 0
+    assert hub.commit_of("team/net", "v2", pinned) == server.commit and server.requests == 0
+
+
 def test_an_unknown_repository(server):
     assert "no such repository" in refusal(identity, MODEL, weights="hf:team/other")
 

@@ -15,6 +15,7 @@ from torchcrate.builder.model.accuracy import gate
 from torchcrate.builder.model.export import export_module
 from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.serving.backends._torch import TorchModel
 
 pytestmark = pytest.mark.usefixtures("worker_here")
 
@@ -73,6 +74,29 @@ def test_without_labels_folders_count_as_in_imagefolder(exported, pictures):
     ]
 
 
+def test_numbered_folders_count_as_in_imagefolder_too(tmp_path):
+    for number in range(12):
+        (folder := tmp_path / "val" / str(number)).mkdir(parents=True)
+        Image.new("RGB", (8, 8), "red").save(folder / "red.png")
+    export = export_module(tiny.classifier(12), ModelSettings(image_size=32, task="classification"))
+    found = gate(export, GateSettings(validate=tmp_path / "val"))
+    indices = {each["label"]: each["index"] for each in found["classes"]}
+    assert (indices["1"], indices["10"], indices["2"]) == (1, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("classes", "last", "probabilities"),
+    [(1, nn.Identity(), False), (1, nn.Sigmoid(), True), (3, nn.Softmax(1), True), (3, nn.Sigmoid(), True)],
+)
+def test_the_export_decides_whether_scores_are_probabilities(classes, last, probabilities):
+    # For any real picture, these logits lie between 0 and 1 themselves.
+    head = nn.Linear(3, classes)
+    head.weight.data, head.bias.data = torch.eye(classes, 3) / 8, torch.full([classes], 0.5)
+    model = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), head, last)
+    export = export_module(model, ModelSettings(image_size=8, task="classification", device="cpu"))
+    assert export.folder.info.probabilities is probabilities
+
+
 def test_what_cannot_be_measured(exported, pictures):
     export, settings = exported(), GateSettings(validate=pictures)
     assert "measures classifiers" in refusal(gate, exported(labels=None, task="raw"), settings)
@@ -108,6 +132,16 @@ def test_predict_gives_a_line_a_picture(exported, pictures):
         "error"
     ]
     assert isinstance(result.exception, InputError)
+
+
+def test_predict_explains_a_model_that_fails(exported, monkeypatch):
+    def fail(model, batch):
+        raise RuntimeError("CUDA out of memory")
+
+    folder = exported().folder
+    monkeypatch.setattr(TorchModel, "run", fail)
+    error = predict(folder.path, CAT)[1].exception
+    assert isinstance(error, StepError) and f"{CAT}: CUDA out of memory" in error.problem
 
 
 def test_predict_draws(tmp_path):

@@ -6,6 +6,9 @@ from PIL import Image
 
 from tests.sources.support import assert_same_weights, cat_for, loaded, refusal
 from tests.support import CAT, REFERENCE
+from torchcrate.builder.model.sources import recipes
+from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.preprocessing.pipeline import prepare
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +58,41 @@ def test_a_fine_tuned_timm_model(tmp_path):
     fixed = {"checkpoint": path, "model_args": {"dynamic_img_size": False}}
     assert "Use IMAGE_SIZE=160" in refusal(loaded, "timm:test_vit", image_size=224, **fixed)
     assert loaded("timm:test_vit", weights="none", model_args={"img_size": 32}).recipe.size == (32, 32)
+
+
+def test_a_squashed_picture_is_timms_and_a_border_gets_a_warning(said):
+    import timm
+
+    config = {"input_size": (3, 32, 48), "crop_pct": 0.9, "crop_mode": "squash", "interpolation": "bicubic"}
+    config |= {"mean": (0.5,) * 3, "std": (0.25,) * 3}
+    recipe = recipes.overridden(recipes.from_timm(config), ModelSettings())
+    expected = timm.data.create_transform(**config)(Image.open(CAT).convert("RGB"))
+    torch.testing.assert_close(torch.from_numpy(prepare(CAT.read_bytes(), recipe).array), expected)
+    assert "approximated" not in said.text
+    assert recipes.from_timm(config | {"crop_mode": "border"}).fit == "pad" and "approximated" in said.text
+
+
+@pytest.mark.parametrize(
+    ("name", "is_embedding"),
+    [
+        ("vit_base_patch32_clip_224", False),
+        ("vit_base_patch32_clip_224.openai", True),
+        ("convnext_large_mlp.clip_laion2b_ft_320", True),
+        ("fastvit_mci0", True),
+    ],
+)
+def test_clip_weights_are_judged_by_their_resolved_tag(name, is_embedding):
+    from torchcrate.builder.model.sources import from_timm
+
+    assert from_timm._is_embedding(name, from_timm._config(name)) is is_embedding
+
+
+def test_a_checkpoint_of_a_clip_architecture_is_a_classifier(tmp_path):
+    import timm
+
+    name = "vit_xsmall_patch16_clip_224"
+    torch.save(timm.create_model(name, num_classes=3).state_dict(), path := tmp_path / "best.pth")
+    assert loaded(f"timm:{name}", checkpoint=path).task == "classification"
 
 
 def test_names_that_timm_does_not_know():

@@ -18,14 +18,18 @@ PICTURE = Image.new("RGB", (320, 160))
 PICTURE.paste("white", BOX)
 
 
-def ask(task, outputs, fit="pad", labels=("ground", "thing", "other"), **options):
+def ask(task, outputs, fit="pad", labels=("ground", "thing", "other"), probabilities=False, **options):
     """`outputs` stands for a model: it is given where the input is white."""
     recipe = Recipe((64, 96), (64, 96), "bilinear", (0, 0, 0), (1, 1, 1), fit)
     PICTURE.save(data := io.BytesIO(), "PNG")
     prepared = prepare(data.getvalue(), recipe)
     row = {name: np.asarray(value) for name, value in outputs(prepared.array[0] > 0.5).items()}
     info = SimpleNamespace(
-        task=task, labels=labels, recipe=recipe, outputs=[SimpleNamespace(name=next(iter(row)))]
+        task=task,
+        labels=labels,
+        recipe=recipe,
+        probabilities=probabilities,
+        outputs=[SimpleNamespace(name=name) for name in row],
     )
     return json.loads(json.dumps(answer(info, row, prepared.placement, **options)))
 
@@ -35,9 +39,11 @@ def overlap(mask):
     return (mask & truth).sum() / (mask | truth).sum()
 
 
-@pytest.mark.parametrize("outputs", [np.log([0.2, 0.7, 0.1]) + 1000, [0.2, 0.7, 0.1]])
-def test_logits_and_probabilities_give_the_same_scores(outputs):
-    assert ask("classification", lambda _: {"logits": outputs}, top_k=2) == {
+@pytest.mark.parametrize(
+    ("outputs", "probabilities"), [(np.log([0.2, 0.7, 0.1]) + 1000, False), ([0.2, 0.7, 0.1], True)]
+)
+def test_logits_and_probabilities_give_the_same_scores(outputs, probabilities):
+    assert ask("classification", lambda _: {"logits": outputs}, probabilities=probabilities, top_k=2) == {
         "predictions": [
             {"index": 1, "label": "thing", "score": 0.7},
             {"index": 0, "label": "ground", "score": 0.2},
@@ -48,6 +54,19 @@ def test_logits_and_probabilities_give_the_same_scores(outputs):
 def test_a_single_logit_without_a_name():
     found = ask("classification", lambda _: {"logits": [np.log(3)]}, labels=None)
     assert found == {"predictions": [{"index": 0, "label": "0", "score": 0.75}]}
+
+
+def test_no_picture_decides_whether_outputs_are_probabilities():
+    def best(outputs, **model):
+        return ask("classification", lambda _: {"logits": outputs}, **model)["predictions"][0]["score"]
+
+    def classes(**model):
+        found = ask("segmentation", lambda _: {"out": np.full((1, 64, 96), 0.2)}, **model)
+        return [each["index"] for each in found["classes"]]
+
+    assert best([0.0, 1.0]) == pytest.approx(np.e / (1 + np.e), abs=1e-5)
+    assert best([0.2], probabilities=True) == 0.2
+    assert (classes(), classes(probabilities=True)) == ([1], [0])
 
 
 def test_other_outputs_are_returned_as_they_are():

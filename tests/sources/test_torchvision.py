@@ -80,6 +80,7 @@ def test_a_changed_or_damaged_file_in_torch_home():
         ({"image_size": "112x336"}, (112, 336), (128, 384)),
         ({"image_size": 160, "resize": 200}, (160, 160), (200, 200)),
         ({"fit": "stretch"}, (224, 224), (224, 224)),
+        ({"fit": "stretch", "resize": 240}, (224, 224), (240, 240)),
     ],
 )
 def test_the_recipe_scales(settings, size, resize):
@@ -163,6 +164,21 @@ def test_fine_tuned_detectors_and_segmenters(checkpoint, tmp_path, name, argumen
     assert model.task == zoo.MODELS[name].task and model.recipe.fit != "crop"
     labels.write_text("a\nb\n")
     assert "background" in refusal(loaded, name, checkpoint=path, labels=labels, image_size=64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("frozen", "variance", "eps"), [(True, 1, 0), (True, 0, 1e-5), (False, 1, 1e-5)])
+def test_frozen_batch_norms_keep_the_epsilon_of_their_weights(tmp_path, frozen, variance, eps):
+    name = "retinanet_resnet50_fpn"
+    state = models.get_model(name, weights_backbone=None, num_classes=3).state_dict()
+    state["backbone.body.layer1.0.bn1.running_var"][0] = variance
+    kept = {key: value for key, value in state.items() if not (frozen and "num_batches" in key)}
+    torch.save(kept, path := tmp_path / "trained.pt")
+    model = loaded(name, checkpoint=path, image_size=64)
+    path.unlink()
+    assert {part.eps for part in model.module.modules() if isinstance(part, torch.nn.BatchNorm2d)} == {eps}
+    assert ("eps=0" in notes(model)) == (eps == 0)
+    assert all(level.isfinite().all() for level in model.module.backbone(cat_for(model)).values())
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import os
 import textwrap
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -153,6 +154,19 @@ def pooled(*layers):
 def test_scores_are_told_from_embeddings(module, task):
     model = from_module(module, ModelSettings(image_size=8))
     assert model.task == task and "TASK=" in notes(model)
+
+
+def test_scores_are_found_in_a_dataclass():
+    @dataclass
+    class Output:
+        loss: None
+        logits: torch.Tensor
+
+    class Packed(nn.Module):
+        def forward(self, x):
+            return Output(None, x)
+
+    assert from_module(pooled(Packed()), ModelSettings(image_size=8)).task == "classification"
 
 
 def test_labels_or_task_settle_it(tmp_path):

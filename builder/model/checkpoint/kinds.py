@@ -2,7 +2,7 @@
 
 import zipfile
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 Kind = Literal["safetensors", "pickle", "torchscript", "export", "onnx"]
 
@@ -36,7 +36,7 @@ def _archive_kind(path: Path) -> Kind | None:
     return "pickle" if "data.pkl" in names else None
 
 
-def script_code(path: Path) -> bytes:
+def script_code(file: Path | BinaryIO) -> bytes:
     """All the code in a TorchScript file."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         return b"\n".join(archive.read(name) for name in archive.namelist() if name.endswith(".py"))

@@ -60,7 +60,7 @@ def _content(path: Path, allow_code: bool) -> Any:
                     "If you trust the file, set ALLOW_PICKLE=1.",
                 )
             return load_script(path)
-        return {"safetensors": _safetensors, "export": _exported_program, "onnx": _onnx}[kind](path)
+        return {"safetensors": _safetensors, "export": _exported_program, "onnx": onnx_tensors}[kind](path)
     except InputError:
         raise
     except Exception as error:
@@ -105,7 +105,7 @@ def _exported_program(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _onnx(path: Path) -> dict[str, Tensor]:
+def onnx_tensors(path: Path) -> dict[str, Tensor]:
     try:
         import onnx
     except ImportError as error:

@@ -74,11 +74,9 @@ def _name_ends(graph: Any, output_names: tuple[str, ...]) -> None:
 
 
 def _tensors(path: Path, model: Any) -> dict[str, Any]:
-    import onnx
-    import torch
+    from torchcrate.builder.model.checkpoint.read import onnx_tensors
 
-    stored = onnx.load(path).graph.initializer
-    return {tensor.name: torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in stored}
+    return onnx_tensors(path)
 
 
 FORMAT = Format(

@@ -10,6 +10,7 @@ import torch
 
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.model.blame import explain
+from torchcrate.builder.model.checkpoint.kinds import script_code
 
 
 def save(module: Any) -> bytes:
@@ -21,8 +22,7 @@ def save(module: Any) -> bytes:
 
 def custom_operators(saved: bytes) -> set[str]:
     """Operators from outside `aten`, which saved code spells `ops.library.name(`."""
-    with zipfile.ZipFile(io.BytesIO(saved)) as archive:
-        code = b"\n".join(archive.read(name) for name in archive.namelist() if name.endswith(".py"))
+    code = script_code(io.BytesIO(saved))
     calls = re.findall(r"(?<![\w.])ops\.(\w+)\.(\w+)\(", code.decode(errors="replace"))
     return {f"{library}::{name}" for library, name in calls}
 

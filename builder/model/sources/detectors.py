@@ -9,6 +9,7 @@ from torch import nn
 
 from torchcrate.builder.model.sources import recipes
 from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.serving.backends import torchscript
 
 _CLASS_COUNTS = (
     "roi_heads.box_predictor.cls_score.out_features",
@@ -27,7 +28,7 @@ def _transform(module: nn.Module) -> Any:
 
 def takes_list(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
-        return str(module.forward.schema.arguments[1].type) == "List[Tensor]"  # type: ignore[attr-defined]
+        return torchscript.takes_list(module)
     return type(getattr(module, "transform", None)).__name__ == "GeneralizedRCNNTransform"
 
 

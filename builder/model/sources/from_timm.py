@@ -32,13 +32,20 @@ def draft(
     if recipe and (size := given.get("img_size")):
         recipe = recipes.scaled(recipe, (size, size) if isinstance(size, int) else (size[0], size[-1]))
     is_classifier = getattr(made.module, "num_classes", 0) and not given.get("features_only")
-    is_embedding = any(word in name for word in ("clip", "siglip")) and "_ft_" not in name
+    is_users = isinstance(weights, spec.File) or made.has_own_labels
+    is_embedding = not is_users and _is_embedding(name, config)
     return replace(
         made,
         task="classification" if is_classifier and not is_embedding else "raw",
         recipe=recipe,
         labels=made.labels or _labels(config),
     )
+
+
+def _is_embedding(name: str, config: dict[str, Any]) -> bool:
+    """CLIP's projection counts as `num_classes` too. A name without a tag stands for its default one."""
+    resolved = f"{name}.{config.get('tag', '')}"
+    return any(word in resolved for word in ("clip", "siglip")) and "_ft_in" not in resolved
 
 
 def _config(name: str) -> dict[str, Any]:

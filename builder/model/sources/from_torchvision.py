@@ -34,6 +34,10 @@ _RANDOM_FILLS = (
     "xavier_uniform_",
 )
 _INCEPTIONS = ("inception_v3", "googlenet")
+# torchvision runs these with no epsilon in their frozen batch norms, if it loads their COCO_V1 weights.
+_WITHOUT_EPSILON = tuple(
+    f"{kind}_resnet50_fpn" for kind in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
+)
 _STALL_SECONDS = 60
 
 
@@ -181,7 +185,22 @@ def _from_stored(name: str, stored: Stored, classes: int, given: dict[str, Any])
             "transform_input is assumed on, as after fine-tuning torchvision's weights. If you trained from "
             """scratch, set MODEL_ARGS='{"transform_input": false}'."""
         )
+    # Only a frozen batch norm saves no counter.
+    if name in _WITHOUT_EPSILON and stored.checkpoint.find("body.bn1.num_batches_tracked") is None:
+        _drop_epsilon(made)
     return made
+
+
+def _drop_epsilon(made: Draft) -> None:
+    norms = [part for part in made.module.modules() if isinstance(part, nn.BatchNorm2d)]
+    # With a variance of zero, training cannot have done without one.
+    if all(norm.running_var is not None and norm.running_var.min() > 0 for norm in norms):
+        for norm in norms:
+            norm.eps = 0.0
+        made.notes.append(
+            "The frozen batch norms are assumed to have eps=0, as after fine-tuning torchvision's COCO_V1 "
+            "weights. If you began from other weights, build the model in a factory: MODEL=file.py:factory."
+        )
 
 
 def _implied_by(checkpoint: Checkpoint, name: str) -> dict[str, Any]:

@@ -101,7 +101,8 @@ def _finished(
     if size != own.size:
         detectors.work_at(module, size)
     task, classes = _task_and_classes(draft, run, own, settings, factory_name)
-    if task in ("detection", "segmentation") and own.fit == "crop" and not draft.is_certain:
+    crops = own.fit == "crop" or (own.fit == "stretch" and own.resize != own.size)
+    if task in ("detection", "segmentation") and crops and not draft.is_certain:
         # A crop would leave part of the picture without an answer.
         own = replace(own, resize=own.size, fit="pad" if task == "detection" else "stretch")
     recipe = recipes.overridden(own, settings)

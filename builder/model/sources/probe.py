@@ -15,6 +15,7 @@ from torchcrate.builder.model.blame import explain
 from torchcrate.builder.model.sources import detectors
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.serving.folder import Task
+from torchcrate.serving.outputs import plain
 
 _USUAL_SIDES = (224, 256, 384, 299, 512, 128, 96, 64, 32, 28)
 _EMBEDDING_WORDS = re.compile(r"embed|emb\b|proj|feat|encod|latent|repr|descriptor", re.I)
@@ -27,10 +28,11 @@ class Runner:
     forward_args: Mapping[str, Any]
 
     def __call__(self, batch: Tensor) -> Any:
-        images = list(batch) if detectors.takes_list(self.module) else batch
+        """The outputs as the server reads them: tensors, in dicts and tuples."""
+        takes_list = detectors.takes_list(self.module)
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            outputs = self.module(images, **self.forward_args)
-        return outputs[1] if detectors.takes_list(self.module) and isinstance(outputs, tuple) else outputs
+            outputs = self.module(list(batch) if takes_list else batch, **self.forward_args)
+        return plain(outputs[1] if takes_list and isinstance(outputs, tuple) else outputs)
 
     def check_arguments(self) -> None:
         if isinstance(self.module, torch.jit.ScriptModule):
@@ -76,7 +78,7 @@ def _noise(size: tuple[int, int]) -> Tensor:
 def tensors_in(outputs: Any) -> Iterator[Tensor]:
     if isinstance(outputs, Tensor):
         yield outputs
-    elif isinstance(outputs, Mapping | list | tuple):
+    elif isinstance(outputs, Mapping | tuple):
         for item in outputs.values() if isinstance(outputs, Mapping) else outputs:
             yield from tensors_in(item)
 
@@ -89,7 +91,7 @@ def scores_in(outputs: Any) -> Tensor | None:
 
 
 def _are_detections(outputs: Any) -> bool:
-    first = outputs[0] if isinstance(outputs, list | tuple) and outputs else outputs
+    first = outputs[0] if isinstance(outputs, tuple) and outputs else outputs
     return isinstance(first, Mapping) and {"boxes", "labels", "scores"} <= set(first)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
+from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
@@ -31,6 +32,11 @@ def from_timm(config: Mapping[str, Any]) -> Recipe | None:
         return None
     fits: dict[str, Fit] = {"squash": "stretch", "border": "pad"}
     fit = fits.get(config.get("crop_mode", "center"), "crop")
+    if fit == "pad":
+        progress.warn(
+            "timm's crop_mode 'border' is only approximated by FIT=pad: timm centres the picture on the mean "
+            "colour, and pad fills the right or bottom with black. Check the accuracy with VALIDATE."
+        )
     return Recipe(
         (height, width), resize, interpolation, (red, green, blue), (red_std, green_std, blue_std), fit
     )
@@ -45,15 +51,16 @@ def scaled(recipe: Recipe, size: tuple[int, int]) -> Recipe:
 def overridden(own: Recipe, settings: ModelSettings) -> Recipe:
     recipe = scaled(own, settings.image_size or own.size)
     fit = settings.fit or recipe.fit
-    if settings.resize and fit != "crop" and settings.resize != recipe.size:
+    if settings.resize and fit == "pad" and settings.resize != recipe.size:
         raise InputError(
             f"RESIZE={size_text(settings.resize)} has no effect: FIT={fit} scales straight to IMAGE_SIZE.",
             "Set IMAGE_SIZE instead, or add FIT=crop.",
         )
     check_resize(settings, recipe.size)
+    keeps_margin = fit == "crop" or fit == recipe.fit == "stretch"
     return Recipe(
         size=recipe.size,
-        resize=(settings.resize or recipe.resize) if fit == "crop" else recipe.size,
+        resize=settings.resize or (recipe.resize if keeps_margin else recipe.size),
         interpolation=settings.interpolation or recipe.interpolation,
         mean=settings.mean or recipe.mean,
         std=settings.std or recipe.std,
@@ -79,7 +86,10 @@ def assumption(recipe: Recipe, settings: ModelSettings) -> str | None:
         "MEAN": (settings.mean, ",".join(f"{value:g}" for value in recipe.mean)),
         "STD": (settings.std, ",".join(f"{value:g}" for value in recipe.std)),
     }
-    del parts["FIT" if recipe.fit == "crop" else "RESIZE"]
+    if recipe.fit == "crop":
+        del parts["FIT"]
+    elif recipe.resize == recipe.size:
+        del parts["RESIZE"]
     assumed = " ".join(f"{name}={text}" for name, (given, text) in parts.items() if given is None)
     return (
         f"The recipe is assumed: {assumed}. Set whatever your training did differently." if assumed else None

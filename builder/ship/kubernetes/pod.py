@@ -13,7 +13,9 @@ _GRACE_SECONDS = 60
 
 def pod_template(workload: Workload) -> Object:
     spec = _spec(workload)
-    annotations = {"torchcrate.dev/weights": f"sha256:{workload.facts.weights.sha256}"}
+    annotations: dict[str, str] = {}
+    if workload.weights_known:
+        annotations["torchcrate.dev/weights"] = f"sha256:{workload.facts.weights.sha256}"
     if workload.settings.prometheus:
         annotations |= {
             "prometheus.io/scrape": "true",
@@ -21,10 +23,10 @@ def pod_template(workload: Workload) -> Object:
             "prometheus.io/path": "/metrics",
         }
     revision = {REVISION_LABEL: cache.key_of(spec, annotations)[:12]}
-    return {
-        "metadata": {"labels": labels(workload.name) | revision, "annotations": annotations},
-        "spec": spec,
-    }
+    metadata = {"labels": labels(workload.name) | revision}
+    if annotations:
+        metadata["annotations"] = annotations
+    return {"metadata": metadata, "spec": spec}
 
 
 def _spec(workload: Workload) -> Object:
@@ -89,6 +91,8 @@ def _environment(workload: Workload) -> list[Object]:
         variables.append({"name": "TORCHCRATE_TOKEN", "valueFrom": source})
     if settings.kserve:
         variables.append({"name": "PROTOCOL", "value": "v2"})
+        # KServe's clients call the model by the object's name, which may differ from the model's.
+        variables.append({"name": "TORCHCRATE_SERVED_NAME", "value": workload.name})
     return variables
 
 

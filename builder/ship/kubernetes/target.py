@@ -62,7 +62,8 @@ def resolve(settings: Settings, *, may_push: bool) -> Target:
         image, facts = pushed.reference, ModelFacts.of(pushed.image.export.folder)
         details = report.details(settings, pushed.image.export, pushed.image)
     name = name_of(settings) if settings.model.model or settings.model.name else object_name(facts.name)
-    workload = Workload(name, image, facts, settings.deploy)
+    weights_known = not (settings.deploy.image and settings.model.model)
+    workload = Workload(name, image, facts, settings.deploy, weights_known)
     return Target(workload, details | {"reference": str(image), "name": name})
 
 
@@ -81,7 +82,7 @@ def _from_labels(image: Reference, settings: Settings) -> ModelFacts:
 
 def _pinned(image: Reference, settings: Settings) -> Reference:
     """By digest where its registry knows it. An image that was loaded into the nodes has only its tag."""
-    if image.digest or not image.host:
+    if image.digest or "/" not in image.name:
         return image
     try:
         return replace(image, tag=None, digest=inspect.digest_of(image, settings.push))

@@ -19,6 +19,7 @@ class Workload:
     image: Reference
     facts: ModelFacts
     settings: DeploySettings
+    weights_known: bool = True  # False where `facts` come from an export that the image may not hold
 
     def __post_init__(self) -> None:
         check_gpus(self.facts.device, self.settings)
