@@ -14,6 +14,7 @@ from torchcrate.builder.progress import human_size
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import is_on, size_text
 from torchcrate.builder.settings.resolve import GROUPS, fields_of
+from torchcrate.preprocessing.recipe import Recipe
 
 Rows = list[tuple[str, str]]
 # They decide how one run goes, not what it makes.
@@ -67,6 +68,12 @@ def next_command(target: str, settings: Settings, **more: str) -> str:
     return " ".join(words)
 
 
+def describe_recipe(recipe: Recipe) -> str:
+    scale = f"{'resize' if recipe.fit == 'crop' else recipe.fit} {size_text(recipe.resize)}"
+    crop = f", crop {size_text(recipe.size)}" if recipe.fit == "crop" or recipe.resize != recipe.size else ""
+    return f"{scale}{crop}, {recipe.interpolation}"
+
+
 def describe_prediction(prediction: dict[str, Any] | None) -> str:
     """The best few of a classifier's or detector's answers, or a segmenter's largest classes."""
     for items in (prediction or {}).values():
@@ -93,16 +100,14 @@ def smoke_rows(result: SmokeResult) -> Rows:
 
 def _model_rows(settings: Settings, export: Export) -> Rows:
     info, checks = export.folder.info, export.report
-    recipe = info.recipe
     licence = f" ({info.weights.licence})" if info.weights.licence else ""
-    fit = f"resize {size_text(recipe.resize)}, crop" if recipe.fit == "crop" else f"{recipe.fit} to"
     rows = [
         (
             "model",
             f"{output.artifact_path(settings.output.out_dir, export)} ({info.method}, {info.precision})",
         ),
         ("weights", info.weights.source + licence),
-        ("recipe", f"{fit} {size_text(recipe.size)}, {recipe.interpolation}"),
+        ("recipe", describe_recipe(info.recipe)),
         ("export", f"verified on {checks['device']}: relative error {checks['error']:.1e} against eager"),
     ]
     if accuracy := checks.get("accuracy"):

@@ -12,8 +12,8 @@ class Recipe:
     """Resize, fit to `size`, scale to 0..1, then normalise. Sizes are (height, width).
 
     `crop` keeps the aspect ratio, scales the picture until it covers `resize` and cuts `size` from the
-    centre; a square `resize` is torchvision's "short side". `stretch` scales straight to `size`. `pad`
-    scales the whole picture into `size` and fills the right or bottom with black.
+    centre; a square `resize` is torchvision's "short side". `stretch` scales straight to `resize` and cuts
+    likewise. `pad` scales the whole picture into `size` and fills the right or bottom with black.
     """
 
     size: tuple[int, int]

@@ -32,7 +32,7 @@ def read_proof(folder: ModelFolder) -> tuple[Prepared, Row]:
     """The preprocessed sample and the output that it should give."""
     remedy = "Export the model again."
     try:
-        sample = prepare(folder.sample_file.read_bytes(), folder.info.recipe)
+        sample = prepare(folder.sample_file.read_bytes(), folder.info.recipe, exact=True)
     except (OSError, PictureError) as error:
         raise FolderError(
             f"Cannot read the sample {folder.sample_file}: {last_line(error)}. {remedy}"

@@ -8,6 +8,7 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import facts
 from torchcrate.builder.image.facts import ModelFacts
 from torchcrate.builder.progress import human_size
+from torchcrate.builder.report import describe_recipe
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.ship.inspect import Inspection
 from torchcrate.builder.ship.registry.failures import printable
@@ -61,10 +62,8 @@ def _model(model: ModelFacts) -> Iterator[Row]:
     )
     yield "Weights", f"{weights.source}, sha256 {weights.sha256[:12]}, licence {weights.licence or 'unknown'}"
     yield "Input", f"{size_text(recipe.size)} pixels, batches of up to {model.batch_size}"
-    crops = recipe.fit == "crop" or recipe.resize != recipe.size
-    resize = f"resize {size_text(recipe.resize)}, " if crops else ""
     mean, std = (",".join(f"{value:g}" for value in values) for values in (recipe.mean, recipe.std))
-    yield "Recipe", f"{resize}{recipe.interpolation}, {recipe.fit}, mean {mean}, std {std}"
+    yield "Recipe", f"{describe_recipe(recipe)}, mean {mean}, std {std}"
 
 
 def _runtime(found: Inspection, model: ModelFacts) -> Iterator[Row]:

@@ -18,7 +18,7 @@ _ERRORS = {
     "400": "The picture or the request cannot be read.",
     "401": "The token is missing or wrong.",
     "408": "The upload stalled.",
-    "413": "The body is too large, or holds too many pictures.",
+    "413": "The body or the outputs that it asks for are too large, or it holds too many pictures.",
     "415": "The Content-Encoding is neither gzip nor deflate.",
     "422": "The picture is past the limit on pixels or aspect ratio, or a parameter is out of range.",
     "429": "The queue is full.",
