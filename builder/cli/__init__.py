@@ -57,7 +57,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # most of a cached run is imports, whose objects all stay
+    gc.set_threshold(200_000)  # most of a cached run is imports, whose objects all stay
     # A cancelled CI job then cleans up as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -74,4 +74,5 @@ def main() -> None:
             raise
         console.error(failure)
         status = failure.exit_status
+    gc.freeze()  # or the interpreter collects them all as it exits
     sys.exit(status)

@@ -11,7 +11,7 @@ from torchcrate.builder.image.engine import Engine, asking
 
 SCRIPT = Path(__file__).with_name("compile_bytecode.py")
 # Large, and not imported to run a saved model. They still work, compiled on demand.
-_COLD = ("/torch/testing/_internal/", "/torch/onnx/", "/torch/_inductor/codegen/", "/torch/_inductor/kernel/")
+_COLD = ("/torch/testing/_internal/", "/torch/onnx/", "/torch/_inductor/", "/torch/_vendor/", "/f2py/")
 
 
 def compile_in(

@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from torchcrate.builder.errors import StepError
 
-CHUNK = 1 << 20
+# Small enough for the CPU's cache; larger pieces also fragment each thread's heap.
+CHUNK = 1 << 18
 # Not 0, which some tools read as "no time", and late enough for a zip file to hold.
 EPOCH = 946684800
 EPOCH_TEXT = "2000-01-01T00:00:00Z"
@@ -86,11 +87,11 @@ def stream(files: Iterable[File], folders: Iterable[str] = ()) -> Iterator[bytes
     """Sorted, owned by root, with every parent folder. No chunk is empty, which would end an HTTP body."""
     pending = io.BytesIO()
     for piece in _pieces(files, folders):
-        if not pending.tell() and len(piece) >= CHUNK // 4:
+        if not pending.tell() and len(piece) >= CHUNK // 2:
             yield piece
             continue
         pending.write(piece)
-        if pending.tell() >= CHUNK // 4:
+        if pending.tell() >= CHUNK // 2:
             yield pending.getvalue()
             pending = io.BytesIO()
     if pending.tell():

@@ -79,6 +79,6 @@ def _inflated(wheel: Path, member: zipfile.ZipInfo) -> Iterator[bytes]:
     inflater = isal_zlib.decompressobj(-15)
     for packed in tar.read_chunks(wheel, start, member.compress_size):
         while packed and not inflater.eof:
-            yield inflater.decompress(packed, 4 * tar.CHUNK)
+            yield inflater.decompress(packed, tar.CHUNK)
             packed = inflater.unconsumed_tail
     yield inflater.flush()
