@@ -13,13 +13,14 @@ def available(root: Path = Path("/")) -> int:
     return max(1, math.floor(min([cores, *quotas])))
 
 
-def limit_libraries(threads: int) -> None:
+def limit_libraries(threads: int, light_model: bool = False) -> None:
     """Call before NumPy and torch are imported: they read these variables once."""
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, str(threads))
     # By default OpenMP's idle threads spin for milliseconds after each batch, on the cores that decode.
+    # Too short a spin, and they fall asleep between a real model's layers.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000" if light_model else "50000")
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

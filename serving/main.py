@@ -19,6 +19,7 @@ from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.listener import listen
 
 _TERMINATION_LOG = "/dev/termination-log"
+_LIGHT_MODEL_BYTES = 1_000_000
 
 
 def main() -> NoReturn:
@@ -50,7 +51,8 @@ def serve(
     host, port = listener.getsockname()[:2]
     logs.event("listening", host=host, port=port, token=config.token is not None)
     threads = config.threads or cpus.available()
-    cpus.limit_libraries(threads)
+    light = folder.model_file.is_file() and folder.model_file.stat().st_size < _LIGHT_MODEL_BYTES
+    cpus.limit_libraries(threads, light)
     # Importing torch makes objects by the hundred thousand, and none of them is garbage.
     gc.disable()
 

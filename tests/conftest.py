@@ -6,7 +6,8 @@ from hypothesis import settings
 from torchcrate.builder.settings.resolve import GROUPS, fields_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=1500)
+settings.load_profile(os.environ.get("TEST_PROFILE", "seeded"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -22,6 +22,8 @@ _NAME_HEADINGS = re.compile(
     r"(?:(?:class|label|category|display)[ _-]?)?names?|labels?|class(?:es)?|category|categories", re.I
 )
 _NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
+# A comma between digits, with another separator after them, is a decimal or thousands mark.
+_AFTER_INDEX = re.compile(r' *"?[0-9]+"? *([\t;|]|,(?![0-9,.]+"? *[\t;|]))')
 _NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:\s*[:=]\s*|[.)]?\s+)(\S.*)")
 _WRAPPERS = (
     "id2label",
@@ -162,8 +164,11 @@ def _from_lines(text: str, is_table: bool) -> list[str]:
 
 
 def _delimiters(text: str) -> list[str]:
-    """Those that most lines have. A comma comes last, since names hold commas."""
+    """The one after most lines' index, or that most lines have. A comma comes last: names hold commas."""
     lines = [line for line in text.split("\n") if line.strip()]
+    after_index = [found[1] for line in lines if (found := _AFTER_INDEX.match(line))]
+    if leading := [mark for mark in "\t;|," if 2 * after_index.count(mark) > len(lines)]:
+        return leading
     return [mark for mark in "\t;|" if 2 * sum(mark in line for line in lines) > len(lines)][:1] or [","]
 
 

@@ -40,7 +40,7 @@ def load(folder: ModelFolder, device: str, threads: int | None) -> OnnxModel:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # failures arrive as exceptions
-    # Threads that spin while they wait would take the cores from picture decoding.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Threads spin between a run's operators, but not after it, when the cores are for picture decoding.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(folder.model_file, options, providers=["CPUExecutionProvider"])
     return OnnxModel(session, folder.info)

@@ -116,6 +116,10 @@ def test_refusals_name_the_cause(read, suffix, content, words):
     assert words in refusal(read, suffix, content)
 
 
+def test_the_separator_is_the_one_after_the_index(read):
+    assert read("csv", "0,cat; tabby\n1,dog; pug\n") == ("cat; tabby", "dog; pug")
+
+
 words = st.text("abcöß猫 ,;\"'-", min_size=1, max_size=8).map(lambda text: f"x{text}".strip())
 
 
