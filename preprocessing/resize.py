@@ -17,7 +17,7 @@ _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczo
 
 def resized(picture: Image.Image, size: tuple[int, int], kind: Interpolation, exact: bool) -> Image.Image:
     """`size` is (width, height). No `draft` and no `reducing_gap`: they change a model's scores."""
-    if exact or simd is None or kind not in _FILTERS or picture.width * picture.height < _LARGE_PIXELS:
+    if exact or simd is None or kind not in _FILTERS or not _suits_simd(picture, size):
         return picture.resize(size, Image.Resampling[kind.upper()])
     options = simd.ResizeOptions(simd.ResizeAlg.convolution(getattr(simd.FilterType, _FILTERS[kind])))
     # Pillow rounds after its horizontal pass. Alone, this library would do the vertical one first.
@@ -25,3 +25,9 @@ def resized(picture: Image.Image, size: tuple[int, int], kind: Interpolation, ex
         source, picture = picture, Image.new("RGB", step)
         simd.Resizer().resize_pil(source, picture, options)
     return picture
+
+
+def _suits_simd(picture: Image.Image, size: tuple[int, int]) -> bool:
+    # Which pass rounds first changes a fifth of the values, and for a tall picture Pillow's versions differ.
+    is_tall = picture.height - size[1] > 2 * (picture.width - size[0]) or picture.height > 100 * picture.width
+    return picture.width * picture.height >= _LARGE_PIXELS and not is_tall

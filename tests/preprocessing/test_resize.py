@@ -10,21 +10,34 @@ from torchcrate.preprocessing.pipeline import prepare
 from torchcrate.preprocessing.recipe import Recipe
 
 
-@pytest.fixture(scope="module")
-def large():
+def cat_of(size):
     file = io.BytesIO()
-    Image.open(CAT).resize((2100, 1400)).save(file, "JPEG", quality=95)
+    Image.open(CAT).resize(size).save(file, "JPEG", quality=95)
     return file.getvalue()
 
 
-def in_levels(data, kind, **options):
-    recipe = Recipe((224, 224), (235, 235), kind, (0, 0, 0), (1, 1, 1))
+@pytest.fixture(scope="module")
+def large():
+    return cat_of((2100, 1400))
+
+
+def in_levels(data, kind, fit="crop", **options):
+    recipe = Recipe((224, 224), (235, 235), kind, (0, 0, 0), (1, 1, 1), fit)
     return (prepare(data, recipe, **options).array * 255).round()
 
 
 @pytest.mark.parametrize("kind", ["nearest", "bilinear", "bicubic", "lanczos"])
 def test_a_large_picture_stays_within_a_level_of_pillow(large, kind):
     gap = np.abs(in_levels(large, kind) - in_levels(large, kind, exact=True))
+    assert gap.max() <= 1
+    assert gap.mean() < 0.01
+
+
+@pytest.mark.parametrize("fit", ["crop", "stretch", "pad"])
+@pytest.mark.parametrize("size", [(1400, 2100), (1080, 1920), (1100, 2100), (1080, 2400), (4000, 600)])
+def test_so_does_one_of_any_shape(size, fit):
+    data = cat_of(size)
+    gap = np.abs(in_levels(data, "bicubic", fit) - in_levels(data, "bicubic", fit, exact=True))
     assert gap.max() <= 1
     assert gap.mean() < 0.01
 
