@@ -20,7 +20,7 @@ def limit_libraries(threads: int, light_model: bool = False) -> None:
     # By default OpenMP's idle threads spin for milliseconds after each batch, on the cores that decode.
     # Too short a spin, and they fall asleep between a real model's layers.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "5000" if light_model else "50000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "500" if light_model else "50000")
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
