@@ -23,7 +23,7 @@ def batch_sizes(largest: int) -> list[int]:
 
 
 class Batcher:
-    """Any thread may `submit`; one thread calls `run`."""
+    """Any thread may `submit`; each instance of the model calls `run` on a thread of its own."""
 
     def __init__(self, largest: int, observe: Callable[[int, float], None]) -> None:
         self.sizes = batch_sizes(largest)
@@ -38,7 +38,7 @@ class Batcher:
         jobs: list[_Job] = [(row, Future()) for row in inputs]
         with self._changed:
             self._waiting.extend(jobs)
-            self._changed.notify()
+            self._changed.notify(len(jobs))
         futures = [future for _, future in jobs]
         for future in futures:
             future.add_done_callback(self._forget)
@@ -48,7 +48,7 @@ class Batcher:
         """`run` returns once nothing waits."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
 
     def run(self, model: Model) -> None:
         while self._waiting or not self._closed:

@@ -51,6 +51,7 @@ class Config:
     token: str | None = _setting(None, _token, secret=True)
     served_name: str | None = _setting(None, str)
     threads: int | None = _setting(None, _whole(1, 1024))  # None: the CPU quota
+    instances: int = _setting(1, _whole(1, 64))
     speed_ups: tuple[str, ...] = _setting(("default",), _names)
     max_queue: int = _setting(128, _whole(1, 100_000))
     max_body_mb: int = _setting(64, _whole(1, 4096))
@@ -70,6 +71,9 @@ class Config:
     @property
     def max_body(self) -> int:
         return min(self.max_body_mb, self.buffer_mb) * MIB
+
+    def threads_an_instance(self, threads: int) -> int:
+        return max(1, threads // self.instances)
 
     @classmethod
     def variables(cls) -> list[str]:

@@ -52,7 +52,7 @@ def serve(
     logs.event("listening", host=host, port=port, token=config.token is not None)
     threads = config.threads or cpus.available()
     light = folder.model_file.is_file() and folder.model_file.stat().st_size < _LIGHT_MODEL_BYTES
-    cpus.limit_libraries(threads, light)
+    cpus.limit_libraries(config.threads_an_instance(threads), light)
     # Importing torch makes objects by the hundred thousand, and none of them is garbage.
     gc.disable()
 

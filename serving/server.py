@@ -42,6 +42,9 @@ class Server:
         self._stop = asyncio.Event()
         self._hurry = False
         self._failure: BaseException | None = None
+        self._started = time.monotonic()
+        self._loading = threading.Lock()
+        self._all_proven = threading.Barrier(config.instances)
         self._http = _Uvicorn(
             uvicorn.Config(
                 make_app(self._service),
@@ -65,7 +68,8 @@ class Server:
             loop.add_signal_handler(number, self._on_signal, number)
         serving = asyncio.create_task(self._http.serve([listener]))
         serving.add_done_callback(lambda _: self._stop.set())
-        threading.Thread(target=self._run_model, args=[loop], name="model", daemon=True).start()
+        for _ in range(self._config.instances):
+            threading.Thread(target=self._run_model, args=[loop], name="model", daemon=True).start()
         await self._stop.wait()
         await self._drain()
         self._http.should_exit, self._http.force_exit = True, self._hurry
@@ -94,22 +98,29 @@ class Server:
             await asyncio.sleep(0.02)
 
     def _run_model(self, loop: asyncio.AbstractEventLoop) -> None:
-        """One thread loads, warms and runs the model: torch keeps thread pools and CUDA state by thread."""
+        """One thread loads, warms and runs an instance: torch keeps thread pools and CUDA state by thread.
+
+        Instances share nothing, since a model may keep state between its layers.
+        """
+        folder, config = self._folder, self._config
         try:
-            started = time.monotonic()
-            proven = startup.prove(
-                backends.load(self._folder, self._config.device or self._folder.info.device, self._threads),
-                self._folder,
-                self._service.batcher.sizes,
-                self._config.speed_ups,
-            )
-            loop.call_soon_threadsafe(self._turn_ready, proven, time.monotonic() - started)
+            with self._loading:  # a check changes torch's settings for the whole process
+                proven = startup.prove(
+                    backends.load(
+                        folder, config.device or folder.info.device, config.threads_an_instance(self._threads)
+                    ),
+                    folder,
+                    self._service.batcher.sizes,
+                    config.speed_ups,
+                )
+            if self._all_proven.wait() == 0:
+                loop.call_soon_threadsafe(self._turn_ready, proven)
             self._service.batcher.run(proven.model)
         except BaseException as error:
             self._failure, self._hurry = error, True
             loop.call_soon_threadsafe(self._stop.set)
 
-    def _turn_ready(self, proven: startup.Proven, seconds: float) -> None:
+    def _turn_ready(self, proven: startup.Proven) -> None:
         info, model = self._folder.info, proven.model
         facts: dict[str, Any] = {
             "model": self._service.name,
@@ -126,8 +137,9 @@ class Server:
             "ready",
             **facts,
             threads=self._threads,
+            instances=self._config.instances,
             batch_sizes=self._service.batcher.sizes,
             check_error=proven.verdict.error,
-            seconds=round(seconds, 2),
+            seconds=round(time.monotonic() - self._started, 2),
         )
         self._on_ready(model.device)

@@ -119,7 +119,8 @@ PEERS = {
 
 def launch(who: str, setup: Setup, model: ModelFolder, port: int, folder: Path) -> Launch:
     if who in FORMATS:
-        return Launch([*TORCHCRATE, "serve", model.path, f"--port={port}"], env={"TORCHCRATE_DEVICE": "cpu"})
+        ours = {"TORCHCRATE_DEVICE": "cpu", "TORCHCRATE_INSTANCES": str(setup.workers)}
+        return Launch([*TORCHCRATE, "serve", model.path, f"--port={port}"], env=ours)
     made = PEERS[who].launch(venvs.python_with(PEERS[who].packages), setup, port, folder)
     env = {
         "PYTHONPATH": str(REPOSITORY),

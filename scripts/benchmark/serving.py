@@ -33,7 +33,7 @@ START = "Start to first right answer, s"
 MEMORY = "Peak memory, 16 clients, 12 MP, MB"
 OPTIMISED = "best peer, optimised"
 _CLIENTS = 8
-_OUR_SETUPS = (Setup(batch=1), Setup(batch=8))
+_BATCHES = (1, 8)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def run(options: Namespace, results: Results) -> None:
     results.notes["Model"] = options.model
     real, free = cache(workloads.exporter(options.model)), cache(workloads.exporter(workloads.NEAR_FREE))
     wanted = [(real, format) for format in FORMATS.values()] + [(free, "torchscript")]
-    progress.in_parallel([partial(f, format, s.batch) for f, format in wanted for s in _OUR_SETUPS], 2)
+    progress.in_parallel([partial(f, format, batch) for f, format in wanted for batch in _BATCHES], 2)
     with scratch() as folder:
         sizes = (workloads.SMALL, workloads.LARGE)
         small, large = workloads.questions(real("torchscript", 1), folder, *sizes)
@@ -95,11 +95,10 @@ class _Rounds:
     def __init__(self, results: Results, repeats: int) -> None:
         self.results, self.repeats = results, repeats
         self.stack = ExitStack()  # holds the servers that won their sweep
-        self.setups = list(dict.fromkeys([Setup(1, 1), Setup(1, 8), Setup(cpus.available(), 1)]))
+        self.setups = list(dict.fromkeys([*(Setup(1, batch) for batch in _BATCHES), Setup(cpus.available())]))
 
     def with_the_model(self, peers: Sequence[str], export: Export, scenarios: Sequence[Scenario]) -> None:
-        entries = {who: self._sweep(who, who, _OUR_SETUPS, export, scenarios) for who in FORMATS}
-        entries |= {who: self._sweep(who, who, self.setups, export, scenarios) for who in peers}
+        entries = {who: self._sweep(who, who, self.setups, export, scenarios) for who in [*FORMATS, *peers]}
         if peers:
             best = max(peers, key=lambda who: max(self.results.sweeps[f"{who}: {RATE}"].values()))
             self.results.notes[OPTIMISED.capitalize()] = f"{best}, with the model channels-last and frozen"
@@ -110,7 +109,7 @@ class _Rounds:
 
     def overhead(self, peers: Sequence[str], export: Export, scenarios: Sequence[Scenario]) -> None:
         setups = [setup for setup in self.setups if setup.batch == 1]  # a free model gains nothing
-        entries = {OURS: self._sweep(OURS, OURS, _OUR_SETUPS, export, scenarios)}
+        entries = {OURS: self._sweep(OURS, OURS, self.setups, export, scenarios)}
         entries |= {who: self._sweep(who, who, setups, export, scenarios) for who in peers}
         list(self._repeated(entries, scenarios))
 
@@ -163,15 +162,13 @@ class _Rounds:
     def _bare(self, export: Export) -> None:
         """The model as the server runs it, with no HTTP or picture, at the better batch size."""
         subjects = {
-            f"{who}: {setup}": Subject(_folder(who, setup, export), ("default",))
-            for who in FORMATS
-            for setup in _OUR_SETUPS
+            f"{who}: {batch}": Subject(export(format, batch), ("default",))
+            for who, format in FORMATS.items()
+            for batch in _BATCHES
         }
         laps = race(subjects, Effort(3))
         for who in FORMATS:
-            self.results.add(
-                BARE, who, max(laps[f"{who}: {s}"].timing.images_per_second for s in _OUR_SETUPS)
-            )
+            self.results.add(BARE, who, max(laps[f"{who}: {n}"].timing.images_per_second for n in _BATCHES))
 
 
 def _folder(who: str, setup: Setup, export: Export) -> ModelFolder:

@@ -5,6 +5,7 @@ in for a GPU that has fallen off the bus.
 """
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ SWITCHES = Path(os.environ["SWITCHES"])
 def wait_at(step):
     while (SWITCHES / f"hold-{step}").exists():
         (SWITCHES / f"held-{step}").touch()
+        (SWITCHES / f"thread-{threading.get_ident()}-held-{step}").touch()
         time.sleep(0.005)
 
 

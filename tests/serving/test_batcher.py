@@ -70,18 +70,21 @@ def test_rows_run_once_in_order_and_in_full_batches(largest, count):
     assert all(len(batch) == largest for batch in batches[: count // largest])
 
 
-@given(st.integers(1, 8), st.lists(st.integers(1, 5), min_size=1, max_size=12))
-def test_threads_that_submit_while_it_runs_get_their_own_rows(largest, lengths):
-    batcher = new_batcher(largest)
-    runner = threading.Thread(target=batcher.run, args=[Doubler()], daemon=True)
-    runner.start()
+@given(st.integers(1, 8), st.integers(1, 3), st.lists(st.integers(1, 5), min_size=1, max_size=12))
+def test_threads_that_submit_while_it_runs_get_their_own_rows(largest, instances, lengths):
+    batcher, models = new_batcher(largest), [Doubler() for _ in range(instances)]
+    runners = [threading.Thread(target=batcher.run, args=[model], daemon=True) for model in models]
+    for runner in runners:
+        runner.start()
     requests = [100 * n + np.arange(length) for n, length in enumerate(lengths)]
     with ThreadPoolExecutor(4) as pool:
         submitted = list(pool.map(batcher.submit, requests))
     for rows, futures in zip(requests, submitted, strict=True):
         assert [future.result(PATIENCE)["twice"] for future in futures] == (2 * rows).tolist()
     batcher.close()
-    runner.join()
+    for runner in runners:
+        runner.join()
+    assert sum(len(batch) for model in models for batch in model.batches) == sum(lengths)
 
 
 def test_a_lone_row_runs_without_any_wait(monkeypatch):

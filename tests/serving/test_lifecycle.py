@@ -49,6 +49,18 @@ def test_sigterm_turns_unready_answers_what_was_accepted_and_exits_0(folder, tmp
         assert server.process.wait(PATIENCE) == 0
 
 
+def test_instances_run_side_by_side_and_drain(folder, tmp_path):
+    blue = plain("blue")
+    with started(folder, tmp_path, RIGGED, instances=2) as server:
+        with server.busy(RED) as first:
+            second = server.begin(blue)
+            until(lambda: len(list(tmp_path.glob("thread-*-held-run"))) == 2)
+            server.process.send_signal(signal.SIGTERM)
+        assert is_answer_to(RED, finish(first)[1]) and is_answer_to(blue, finish(second)[1])
+        assert server.process.wait(PATIENCE) == 0
+    assert [entry["instances"] for entry in server.events("ready")] == [2]
+
+
 @pytest.mark.slow
 def test_sigterm_while_loading_exits_0(folder, tmp_path):
     (tmp_path / "hold-load").touch()
@@ -83,10 +95,11 @@ def failure_of(folder, work, **variables):
         return server.wait_for("failed")["reason"]
 
 
-def test_wrong_outputs_end_it_with_the_reason(tmp_path):
+@pytest.mark.parametrize("instances", [1, 2])
+def test_wrong_outputs_end_it_with_the_reason(tmp_path, instances):
     folder = folders.classifier(tmp_path / "model")
     np.savez(folder / "expected.npz", logits=np.ones(10, np.float32))
-    assert "self-check failed" in failure_of(folder, tmp_path)
+    assert "self-check failed" in failure_of(folder, tmp_path, instances=instances)
 
 
 @pytest.mark.slow
