@@ -20,7 +20,7 @@ _MODULES = {
     "lock": "build",
     "predict": "predict",
     "serve": "serve",
-    "run": "serve",
+    "run": "run",
     "push": "push",
     "inspect": "push",
     "save": "push",

@@ -1,0 +1,40 @@
+"""`run`: the image's server in a container on this machine."""
+
+import os
+import signal
+
+from torchcrate.builder.cli import console
+from torchcrate.builder.cli.address import address_options, bind
+from torchcrate.builder.cli.options import IMAGE, command, single
+from torchcrate.builder.settings import Settings
+
+
+@command(*IMAGE)
+@address_options
+def run_command(variants: list[Settings], host: str | None, port: str | None, as_json: bool) -> None:
+    """Build the image and run its server in a container, until Ctrl-C.
+
+    Prints the server's address once it is ready. TORCHCRATE_* variables set its token and limits.
+    """
+    from torchcrate.builder import pipeline, report
+    from torchcrate.builder.image import run
+    from torchcrate.serving.listener import url_of
+
+    settings = single(variants)
+    run.remove_leftovers()
+    _, listener = bind(host, port)
+    with listener:  # keeps the port through the build
+        address = listener.getsockname()[:2]
+        image = pipeline.image(settings)
+    url = url_of(*address)
+    with run.server_of(image, address, os.environ, settings.image.require_gpu) as server:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: server.stop())
+        for line in server.logs():
+            console.say(line.text)
+            if line.entry.get("event") == "ready":
+                console.say(
+                    f"Serving {image.reference} on {line.entry['device_name']}. Ctrl-C stops it.", "bold"
+                )
+                details = report.details(settings, image.export, image)
+                console.result(url, {**details, "url": url, "device": line.entry["device"]}, as_json)
