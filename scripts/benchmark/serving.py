@@ -1,5 +1,6 @@
 """torchcrate's server beside FastAPI, LitServe, BentoML and TorchServe."""
 
+import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -34,6 +35,7 @@ MEMORY = "Peak memory, 16 clients, 12 MP, MB"
 OPTIMISED = "best peer, optimised"
 _CLIENTS = 8
 _BATCHES = (1, 8)
+_SWEEP_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,6 @@ class _Rounds:
         self, name: str, who: str, setups: Sequence[Setup], export: Export, scenarios: Sequence[Scenario]
     ) -> dict[str, Server]:
         """The best server for each measure, warm and paused. The others are ended."""
-        values: dict[str, dict[Setup, float]] = {scenario.measure: {} for scenario in scenarios}
         with progress.step(f"Sweeping the settings of {name}"):
             servers = {s: self.stack.enter_context(started(who, s, _folder(who, s, export))) for s in setups}
             settle(list(servers.values()), scenarios[0].question)
@@ -135,10 +136,7 @@ class _Rounds:
                 with server.awake():
                     for _ in range(2):  # TorchScript optimises in its first runs
                         server.load(scenarios[0].question, min(_CLIENTS, 2 * setup.workers * setup.batch), 0)
-                    for scenario in scenarios:
-                        # A batch's wait can only slow a lone client. torchcrate does not wait.
-                        if scenario.clients > 1 or setup.batch == 1:
-                            values[scenario.measure][setup] = scenario.of(server, share=0.3)
+            values = {scenario.measure: _tried(servers, scenario) for scenario in scenarios}
         for measure, found in values.items():
             self.results.sweeps[f"{name}: {measure}"] = {str(setup): value for setup, value in found.items()}
         self.results.save()
@@ -169,6 +167,19 @@ class _Rounds:
         laps = race(subjects, Effort(3))
         for who in FORMATS:
             self.results.add(BARE, who, max(laps[f"{who}: {n}"].timing.images_per_second for n in _BATCHES))
+
+
+def _tried(servers: Mapping[Setup, Server], scenario: Scenario) -> dict[Setup, float]:
+    """Short runs in turn: on shared cores, a single one would often pick the wrong setting."""
+    # A batch's wait and a share of the cores can only slow a lone client.
+    runs: dict[Setup, list[float]] = {
+        s: [] for s in servers if scenario.clients > 1 or s.workers == s.batch == 1
+    }
+    for repeat in range(_SWEEP_RUNS if len(runs) > 1 else 1):
+        for setup in in_turn(list(runs), repeat):
+            with servers[setup].awake():
+                runs[setup].append(scenario.of(servers[setup], share=0.2))
+    return {setup: statistics.median(values) for setup, values in runs.items()}
 
 
 def _folder(who: str, setup: Setup, export: Export) -> ModelFolder:
@@ -204,5 +215,5 @@ def markdown(results: Results) -> list[str]:
         note_list(results),
         goal_table(goal.row(results) for goal in goals),
         sample_table(results),
-        *([table([["Sweep, one short run each", *setups], *sweeps])] if sweeps else []),
+        *([table([["Sweep, in short runs", *setups], *sweeps])] if sweeps else []),
     ]
