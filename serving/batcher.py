@@ -25,13 +25,18 @@ def batch_sizes(largest: int) -> list[int]:
 class Batcher:
     """Any thread may `submit`; each instance of the model calls `run` on a thread of its own."""
 
-    def __init__(self, largest: int, observe: Callable[[int, float], None]) -> None:
+    def __init__(self, largest: int, observe: Callable[[int, float], None], timeout: float = 120) -> None:
         self.sizes = batch_sizes(largest)
         self.device_lost = False
         self._observe = observe
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._closed = False
+
+    @property
+    def fault(self) -> str | None:
+        """Why the model can answer no more, until the server is restarted."""
+        return "device lost" if self.device_lost else None
 
     def submit(self, inputs: Batch) -> list[Future[Row]]:
         """A future for each row of `inputs`. Cancelling one before its turn drops the work."""

@@ -61,6 +61,8 @@ class Config:
     max_pixels: int = _setting(DEFAULT_LIMITS.pixels, _whole(1, 178_000_000))
     max_aspect_ratio: int = _setting(DEFAULT_LIMITS.aspect_ratio, _whole(1, 100_000))
     upload_timeout: int = _setting(10, _whole(1, 3600))
+    inference_timeout: int = _setting(120, _whole(1, 86_400))
+    drain_timeout: int = _setting(45, _whole(1, 86_400))
     log_level: str = _setting("info", _choice("debug", "info", "warning", "error"))
     log_format: str = _setting("auto", _choice("auto", "json", "text"))
 

@@ -29,7 +29,7 @@ class Service:
         self.name = config.served_name or info.name
         self.metrics = Metrics()
         self.workers = Workers(threads, config.decode_memory_mb * MIB)
-        self.batcher = Batcher(info.batch_size, self._observe_batch)
+        self.batcher = Batcher(info.batch_size, self._observe_batch, config.inference_timeout)
         self.device: str | None = None  # known once the self-check has passed
         self.draining = False
         self.accepting = True
@@ -41,15 +41,15 @@ class Service:
 
     @property
     def status(self) -> str:
-        if self.batcher.device_lost:
-            return "device lost"
+        if self.batcher.fault:
+            return self.batcher.fault
         if self.draining:
             return "stopping"
         return "ready" if self.device else "starting"
 
     def check_open(self) -> None:
         """Refuse at once, before its body is read, a request that could not be queued now."""
-        if not (self.device and self.accepting) or self.batcher.device_lost:
+        if not (self.device and self.accepting) or self.batcher.fault:
             raise RequestError(503, f"The server is not ready: {self.status}.")
         self._check_room(1)
 
