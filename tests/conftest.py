@@ -1,5 +1,9 @@
 import os
 
+# Before any import: tests also use these libraries directly, and run earlier releases.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 import pytest
 from hypothesis import settings
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from torchcrate import __version__
+from torchcrate import NO_TELEMETRY, __version__
 from torchcrate.builder.image import contents, facts
 from torchcrate.builder.image.base import Choice
 from torchcrate.builder.image.cuda import TorchBuild
@@ -37,6 +37,8 @@ def make_plan(folder: ModelFolder, base: Choice, install_python: bool, build: To
         # Any UID may run the image, and libraries ask for its name and home.
         "USER": "torchcrate",
         "HOME": "/tmp",
+        # Also for a command that imports these libraries without torchcrate.
+        **NO_TELEMETRY,
     }
     if info.device == "gpu":
         # GKE mounts the driver here. NVIDIA_VISIBLE_DEVICES stays unset: "all" would show a pod every GPU.

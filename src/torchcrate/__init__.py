@@ -1,10 +1,16 @@
 """Turn a PyTorch vision model into a verified CUDA image."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "StepError", "TorchcrateError", "build_image", "compare", "export", "push"]
+
+# These libraries report their use unless told otherwise before they are imported. Every process of
+# torchcrate's, here or in an image, runs this file first.
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ.update(NO_TELEMETRY)
 
 if TYPE_CHECKING:
     from torchcrate.builder.api import (
