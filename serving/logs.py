@@ -2,16 +2,29 @@
 
 import logging
 import sys
+import time
+from collections import Counter
 from datetime import UTC, datetime
 
 import orjson
 
 _log = logging.getLogger("torchcrate.serving")
 _requests = _log.getChild("requests")
+_QUIET_SECONDS = 60
+_quiet_until: dict[str, float] = {}
+_times: Counter[str] = Counter()
 
 
 def event(name: str, level: int = logging.INFO, error: BaseException | None = None, **fields: object) -> None:
     _log.log(level, name, exc_info=error, extra={"fields": fields})
+
+
+def seldom(name: str, **fields: object) -> None:
+    """A warning that clients can cause at any rate: one line a minute at most, with the count so far."""
+    _times[name] += 1
+    if (now := time.monotonic()) >= _quiet_until.get(name, now):
+        _quiet_until[name] = now + _QUIET_SECONDS
+        event(name, logging.WARNING, None, **fields, times=_times[name])
 
 
 def request(level: int, **fields: object) -> None:

@@ -4,6 +4,7 @@ import argparse
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -48,6 +49,7 @@ def serve(
     """Take over the process, and end it: with status 0 after a signal, or 1 if the model cannot start."""
     _leave_on_signals()
     logs.configure(config.log_level, config.log_format)
+    _allow_more_files()
     host, port = listener.getsockname()[:2]
     logs.event("listening", host=host, port=port, token=config.token is not None)
     threads = config.threads or cpus.available()
@@ -81,6 +83,13 @@ def _leave_on_signals() -> None:
     """Until the server has its own handlers. Process 1 of a container would ignore SIGTERM."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
+
+
+def _allow_more_files() -> None:
+    """Each connection is an open file, and the usual soft limit is only 1024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(OSError, ValueError):  # macOS reports no hard limit, yet has one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _fail(error: Exception) -> NoReturn:
