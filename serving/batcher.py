@@ -4,8 +4,9 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -32,11 +33,19 @@ class Batcher:
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._closed = False
+        self._timeout = timeout
+        self._hung = False
+        self._refusal: str | None = None  # once set, the answer to all work that has not begun
+        self._running: dict[
+            int, tuple[float, list[_Job]]
+        ] = {}  # by thread: its run's deadline, and its batch
 
     @property
     def fault(self) -> str | None:
         """Why the model can answer no more, until the server is restarted."""
-        return "device lost" if self.device_lost else None
+        if self.device_lost:
+            return "device lost"
+        return "model hung" if self._hung else None
 
     def submit(self, inputs: Batch) -> list[Future[Row]]:
         """A future for each row of `inputs`. Cancelling one before its turn drops the work."""
@@ -47,7 +56,32 @@ class Batcher:
         futures = [future for _, future in jobs]
         for future in futures:
             future.add_done_callback(self._forget)
+        if self._refusal:
+            self._refuse_waiting(self._refusal)
         return futures
+
+    def check_time(self) -> float:
+        """Fail the runs that have passed the timeout. Return the seconds until another could have."""
+        with self._changed:
+            now = time.monotonic()
+            late = [thread for thread, (deadline, _) in self._running.items() if deadline <= now]
+            batches = [self._running.pop(thread)[1] for thread in late]
+            next_deadline = min((when for when, _ in self._running.values()), default=now + self._timeout)
+        for jobs in batches:
+            # A thread cannot be stopped, and it may hold the device, so the other instances stop too.
+            self._hung = True
+            limit = f"{self._timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)"
+            logs.event("model hung", logging.ERROR, batch_size=len(jobs), reason=f"No answer within {limit}.")
+            self._refuse_waiting("The model hangs. The server needs a restart.")
+            _fail(jobs, 500, f"The model gave no answer within {limit}. The server needs a restart.")
+        return next_deadline - now
+
+    def abandon(self, reason: str) -> None:
+        """Fail all work, begun or not, and any that comes later."""
+        self._refuse_waiting(reason)
+        with self._changed:
+            jobs = [job for _, batch in self._running.values() for job in batch]
+        _fail(jobs, 503, reason)
 
     def close(self) -> None:
         """`run` returns once nothing waits."""
@@ -60,7 +94,24 @@ class Batcher:
             if jobs := self._take():
                 self._answer(model, jobs)
             else:
-                self._check_device(model)
+                with self._timed([]):
+                    self._check_device(model)
+
+    def _refuse_waiting(self, reason: str) -> None:
+        with self._changed:
+            self._refusal = reason
+            jobs, self._waiting = self._waiting, deque()
+        _fail(jobs, 503, reason)
+
+    @contextmanager
+    def _timed(self, jobs: list[_Job]) -> Iterator[None]:
+        with self._changed:
+            self._running[threading.get_ident()] = (time.monotonic() + self._timeout, jobs)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running.pop(threading.get_ident(), None)
 
     def _forget(self, future: Future[Row]) -> None:
         """Free a cancelled job's input now: its place in the queue has already been given away."""
@@ -76,35 +127,49 @@ class Batcher:
 
     def _answer(self, model: Model, jobs: list[_Job]) -> None:
         # A job cancelled this very moment stays in its batch, which keeps the shape a warm one.
-        wanted = [future.set_running_or_notify_cancel() for _, future in jobs]
-        outcomes = self._outcomes(model, [row for row, _ in jobs])
-        for (_, future), is_wanted, outcome in zip(jobs, wanted, outcomes, strict=True):
-            if is_wanted and isinstance(outcome, RequestError):
-                future.set_exception(outcome)
-            elif is_wanted and isinstance(outcome, dict):
-                future.set_result(outcome)
+        for _, future in jobs:
+            future.set_running_or_notify_cancel()
+        outcomes = self._outcomes(model, [row for row, _ in jobs], jobs)
+        for (_, future), outcome in zip(jobs, outcomes, strict=True):
+            _settle(future, outcome)
 
-    def _outcomes(self, model: Model, inputs: list[Batch]) -> list[Row | RequestError]:
-        if self.device_lost:
-            return [RequestError(503, "The GPU was lost. The server needs a restart.") for _ in inputs]
+    def _outcomes(self, model: Model, inputs: list[Batch], jobs: list[_Job]) -> list[Row | RequestError]:
+        """`jobs` are those that fail if this run hangs."""
+        if refusal := "The GPU was lost. The server needs a restart." if self.device_lost else self._refusal:
+            return [RequestError(503, refusal) for _ in inputs]
         started = time.perf_counter()
-        try:
-            rows = model.run(np.stack(inputs))
-            if len(rows) != len(inputs):
-                raise ValueError(f"it gave {len(rows)} outputs for {len(inputs)} inputs")
-        except Exception as error:
-            logs.event("model failed", logging.ERROR, error, batch_size=len(inputs))
-            self._check_device(model)
-            reason = last_line(error)
-        else:
-            self._observe(len(inputs), time.perf_counter() - started)
-            return list(rows)
+        with self._timed(jobs):
+            try:
+                rows = model.run(np.stack(inputs))
+                if len(rows) != len(inputs):
+                    raise ValueError(f"it gave {len(rows)} outputs for {len(inputs)} inputs")
+            except Exception as error:
+                logs.event("model failed", logging.ERROR, error, batch_size=len(inputs))
+                self._check_device(model)
+                reason = last_line(error)
+            else:
+                self._observe(len(inputs), time.perf_counter() - started)
+                return list(rows)
         if len(inputs) == 1:
             return [RequestError(500, f"The model failed: {reason}.")]
         # One input may be to blame, and it must not fail its neighbours.
-        return [outcome for row in inputs for outcome in self._outcomes(model, [row])]
+        return [outcome for row in inputs for outcome in self._outcomes(model, [row], jobs)]
 
     def _check_device(self, model: Model) -> None:
         if not self.device_lost and not model.healthy():
             self.device_lost = True
             logs.event("device lost", logging.ERROR, device=model.device_name)
+
+
+def _fail(jobs: Iterable[_Job], status: int, message: str) -> None:
+    for _, future in jobs:
+        _settle(future, RequestError(status, message))
+
+
+def _settle(future: Future[Row], outcome: Row | RequestError) -> None:
+    """The first outcome stands: the job may have been cancelled, or given up while it ran."""
+    with suppress(InvalidStateError):
+        if isinstance(outcome, RequestError):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)

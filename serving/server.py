@@ -1,6 +1,7 @@
 """The server's life: listen, prove the model, serve, drain."""
 
 import asyncio
+import logging
 import signal
 import socket
 import threading
@@ -22,7 +23,8 @@ from torchcrate.serving.web.connection import connection_class
 _KEEP_ALIVE_SECONDS = 75
 # After the signal, a client with an open connection has this long to be told `Connection: close`.
 _GRACE_SECONDS = 1
-_UNREAD_ANSWER_SECONDS = 10
+# After the drain's deadline, for the refusals to go out.
+_LAST_WORD_SECONDS = 1
 
 
 class _Uvicorn(uvicorn.Server):
@@ -57,7 +59,6 @@ class Server:
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=_UNREAD_ANSWER_SECONDS,
             )
         )
 
@@ -70,11 +71,15 @@ class Server:
         serving.add_done_callback(lambda _: self._stop.set())
         for _ in range(self._config.instances):
             threading.Thread(target=self._run_model, args=[loop], name="model", daemon=True).start()
+        watching = asyncio.create_task(self._watch_model())
         await self._stop.wait()
-        await self._drain()
-        self._http.should_exit, self._http.force_exit = True, self._hurry
-        if not self._hurry:
-            await serving
+        draining = asyncio.create_task(self._drain(serving))
+        if not (await asyncio.wait([draining], timeout=self._config.drain_timeout))[0]:
+            self._give_up()
+            await asyncio.wait([draining], timeout=_LAST_WORD_SECONDS)
+        if draining.done():
+            draining.result()
+        watching.cancel()
         self._service.batcher.close()
         if self._failure:
             raise self._failure
@@ -84,7 +89,29 @@ class Server:
         self._service.draining = True
         self._stop.set()
 
-    async def _drain(self) -> None:
+    async def _watch_model(self) -> None:
+        while True:
+            await asyncio.sleep(self._service.batcher.check_time())
+
+    def _give_up(self) -> None:
+        logs.event(
+            "drain timed out",
+            logging.WARNING,
+            seconds=self._config.drain_timeout,
+            unfinished=self._service.in_flight,
+        )
+        self._service.batcher.abandon("The server stopped before the model had answered. Try again.")
+
+    async def _drain(self, serving: asyncio.Task[None]) -> None:
+        await self._finish_requests()
+        self._http.should_exit = True
+        # uvicorn waits for the answers that clients are still reading.
+        while not (self._hurry or serving.done()):
+            await asyncio.sleep(0.02)
+        if serving.done():
+            serving.result()
+
+    async def _finish_requests(self) -> None:
         """Go on listening meanwhile, so that probes see an unready server rather than a dead one."""
         service, state = self._service, self._http.server_state
         if self._failure or not service.device:

@@ -9,7 +9,7 @@ from torchcrate.serving.web.responses import json_response
 
 
 async def live(service: Service, request: Request) -> Response:
-    is_live = not service.batcher.device_lost
+    is_live = not service.batcher.fault
     return json_response({"live": is_live, "status": service.status}, 200 if is_live else 503)
 
 

@@ -1,6 +1,8 @@
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.serving.process import PATIENCE
+from torchcrate.serving import batcher as batching
 from torchcrate.serving.batcher import Batcher, batch_sizes
 
 
@@ -104,3 +107,84 @@ def test_a_cancelled_row_frees_its_memory_at_once():
     assert watched() is not None
     future.cancel()
     assert watched() is None
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The batcher's time, which passes only when the test says so."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, perf_counter=time.perf_counter)
+    monkeypatch.setattr(batching, "time", clock)
+    return clock
+
+
+class Held(Doubler):
+    """Stays inside its run until it is let go."""
+
+    def __init__(self, batcher):
+        super().__init__()
+        self.entered, self.go = threading.Event(), threading.Event()
+        self.thread = threading.Thread(target=batcher.run, args=[self], daemon=True)
+        self.thread.start()
+        assert self.entered.wait(PATIENCE)
+
+    def run(self, batch):
+        self.entered.set()
+        self.go.wait(PATIENCE)
+        return super().run(batch)
+
+
+def test_the_timeout_is_a_runs_and_not_the_queues(clock):
+    batcher = Batcher(2, lambda size, seconds: None, timeout=10)
+
+    class Slow(Doubler):
+        def run(self, batch):
+            clock.now += 9
+            assert batcher.check_time() == 1
+            return super().run(batch)
+
+    futures = batcher.submit(np.array([1, -2, 3, 4, 5]))
+    batcher.close()
+    batcher.run(Slow())
+    assert [future.result(0)["twice"] for future in futures if not future.exception(0)] == [2, 6, 8, 10]
+    clock.now += 100
+    assert batcher.check_time() == 10 and batcher.fault is None
+
+
+def test_each_instance_has_its_own_deadline_and_one_hang_ends_all_new_work(clock):
+    batcher = Batcher(1, lambda size, seconds: None, timeout=10)
+    hangs, finishes, hangs_later, waits = batcher.submit(np.arange(4))
+    models = [Held(batcher)]
+    clock.now = 6
+    models += [Held(batcher), Held(batcher)]
+    assert batcher.check_time() == 4 and batcher.fault is None
+
+    clock.now = 10
+    assert batcher.check_time() == 6 and batcher.fault == "model hung"
+    (comes_later,) = batcher.submit(np.array([9]))
+    assert [future.exception(0).status for future in (hangs, waits, comes_later)] == [500, 503, 503]
+    models[1].go.set()
+    assert finishes.result(PATIENCE) == {"twice": 2} and not hangs_later.done()
+
+    clock.now = 16
+    batcher.check_time()
+    assert hangs_later.exception(0).status == 500
+    batcher.close()
+    for model in models:
+        model.go.set()
+        model.thread.join()
+    assert hangs.exception(0).status == 500 and batcher.fault == "model hung"
+
+
+def test_a_device_that_hangs_while_idle_is_a_fault_too(clock, monkeypatch):
+    monkeypatch.setattr(batching, "_IDLE_CHECK_SECONDS", 0)
+    batcher = Batcher(1, lambda size, seconds: None, timeout=10)
+
+    class Stuck(Doubler):
+        def healthy(self):
+            clock.now += 10
+            batcher.check_time()
+            batcher.close()
+            return True
+
+    batcher.run(Stuck())
+    assert batcher.fault == "model hung"

@@ -88,6 +88,36 @@ def test_a_lost_device_fails_liveness(folder, tmp_path):
         assert server.process.poll() is None
 
 
+@pytest.mark.slow
+def test_a_hanging_model_fails_its_requests_and_the_probes(folder, tmp_path):
+    with started(folder, tmp_path, RIGGED, inference_timeout=2) as server:
+        with server.busy(RED) as first:
+            waiting = [server.begin(RED) for _ in range(3)]
+            until(lambda: statuses(server, "/health/live") == [503], 30)
+            status, answer = finish(first)
+            assert status == 500 and "TORCHCRATE_INFERENCE_TIMEOUT" in answer["error"]
+            assert [finish(one)[0] for one in waiting] == [503] * 3
+            assert statuses(server, "/v2/health/live", "/health/ready", "/ping") == [503, 503, 500]
+            assert server.http.post("/predict", content=RED).status_code == 503
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(PATIENCE) == 0
+        assert len(server.events("model hung")) == 1 and not server.events("drain timed out")
+
+
+@pytest.mark.slow
+def test_the_drain_ends_at_its_deadline(folder, tmp_path):
+    with started(folder, tmp_path, RIGGED, drain_timeout=1, upload_timeout=600) as server:
+        with server.busy(RED) as first:
+            uploading = server.begin(RED[:20], headers={"Content-Length": str(len(RED))})
+            second = server.begin(RED)
+            until(lambda: server.metric("torchcrate_queue_depth") >= 2)
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(30) == 0
+        assert [finish(one)[0] for one in (first, second)] == [503, 503]
+        uploading.close()
+        assert server.events("drain timed out") and "Traceback" not in server.output()
+
+
 def failure_of(folder, work, **variables):
     with started(folder, work, wait=False, **variables) as server:
         assert server.process.wait(PATIENCE) == 1
