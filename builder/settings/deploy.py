@@ -135,9 +135,20 @@ class DeploySettings(Group):
         False, description="Annotate the pods for Prometheus to scrape.", json_schema_extra=PREFIXED
     )
     kserve: Switch = Field(False, description="A KServe InferenceService instead of Deployment and Service.")
+    kserve_public: Switch = Field(
+        False,
+        description="Let KServe route to the model from outside the cluster.",
+        json_schema_extra=PREFIXED,
+    )
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.max_replicas is not None and self.max_replicas < self.replicas:
             raise ValueError(f"MAX_REPLICAS={self.max_replicas} is below REPLICAS={self.replicas}. Raise it.")
+        return self
+
+    @model_validator(mode="after")
+    def _public_needs_kserve(self) -> Self:
+        if self.kserve_public and not self.kserve:
+            raise ValueError("KSERVE_PUBLIC has no use without KSERVE=1. Set that too, or leave it out.")
         return self

@@ -3,6 +3,8 @@
 import pytest
 
 from torchcrate.builder.ship.kubernetes import diagnosis
+from torchcrate.serving import devices
+from torchcrate.serving.errors import DeviceError
 
 
 def pod(**status):
@@ -55,3 +57,47 @@ def test_a_ready_pod_is_forgiven_an_earlier_crash():
     recovered = ended("killed")
     recovered["status"]["conditions"] = [{"type": "Ready", "status": "True"}]
     assert diagnosis.of_pod(recovered) is None
+
+
+def last_words(monkeypatch, cuda_said, cuda):
+    """What the server writes to its termination log when CUDA says this."""
+    monkeypatch.setattr(
+        devices, "gpu_problem", lambda: devices.name_the_cause(cuda_said, cuda, "sm_75 sm_90")
+    )
+    with pytest.raises(DeviceError) as raised:
+        devices.choose("gpu", "gpu")
+    return str(raised.value)
+
+
+TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020)"
+INSUFFICIENT = "CUDA error: CUDA driver version is insufficient for CUDA runtime version"
+NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
+
+
+@pytest.mark.parametrize(
+    ("cuda_said", "cuda", "cause", "remedy"),
+    [
+        (TOO_OLD, "13.0", "driver is too old", "CUDA=12.6"),
+        (INSUFFICIENT, "13.2", "driver is too old", "CUDA=12.6"),
+        ("Error 804: forward compatibility was attempted", "13.0", "driver is too old", "CUDA=12.6"),
+        (INSUFFICIENT, "12.6", "driver is too old", "Update the driver"),
+        (NO_KERNEL, "13.0", "architecture", "CUDA=12.6"),
+        (NO_KERNEL, "12.6", "architecture", "CUDA=13.0"),
+        ("No CUDA GPUs are available", "13.0", "no usable GPU", "device plugin"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_gets_its_own_remedy(monkeypatch, cuda_said, cuda, cause, remedy):
+    found = diagnosis.of_pod(ended(last_words(monkeypatch, cuda_said, cuda)))
+    assert cause in found.cause and remedy in found.remedy and found.patience == 0
+    assert ("device plugin" in found.remedy) == (remedy == "device plugin")
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.0",
+        f"The self-check failed. {NO_KERNEL}",
+    ],
+)
+def test_so_does_one_that_the_runtime_or_the_model_finds(said):
+    assert "CUDA=12.6" in diagnosis.of_pod(ended(said)).remedy

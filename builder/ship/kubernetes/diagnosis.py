@@ -10,6 +10,11 @@ _REFUSED = re.compile(
     r"unauthori[sz]ed|forbidden|denied|no basic auth|authori[sz]ation failed|authentication required", re.I
 )
 _ABSENT = re.compile(r"not found|manifest unknown|name unknown", re.I)
+# In the words of the server, of CUDA, and of NVIDIA's container runtime.
+_OLD_DRIVER = re.compile(
+    r"driver[^.;]* is too old|driver version is insufficient|unsatisfied condition: cuda>=", re.I
+)
+_WRONG_ARCHITECTURE = re.compile(r"architecture is not among|no kernel image is available")
 _GPU_REMEDY = (
     "Check that the node has NVIDIA's driver and device plugin, and set RUNTIME_CLASS=nvidia where that is "
     "not its default runtime. GPUS=0 runs the image on the CPU."
@@ -108,6 +113,21 @@ def _ended(pod: Object, container: str, ended: Object) -> Diagnosis:
             "the model ran out of memory on its device",
             said,
             "Build with a smaller BATCH_SIZE or PRECISION=fp16, or choose a larger GPU with NODE_SELECTOR.",
+        )
+    if _OLD_DRIVER.search(said):
+        return Diagnosis(
+            "the node's NVIDIA driver is too old for the image's CUDA",
+            said,
+            "Update the driver, or choose other nodes with NODE_SELECTOR: CUDA 12 needs driver 525 or newer."
+            if re.search(r"(for CUDA |cuda>=)12\.", said)
+            else "Build with CUDA=12.6, which needs only driver 525, or update the driver to 580 or newer.",
+        )
+    if _WRONG_ARCHITECTURE.search(said):
+        return Diagnosis(
+            "the image's CUDA has no code for the architecture of the node's GPU",
+            said,
+            "Build with CUDA=12.6 for a GPU older than Turing, such as a V100, or CUDA=13.0 for Blackwell. "
+            "Or choose another GPU with NODE_SELECTOR.",
         )
     if "TORCHCRATE_DEVICE" in said:
         return Diagnosis("the pod got no usable GPU", said, _GPU_REMEDY)

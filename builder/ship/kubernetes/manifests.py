@@ -11,6 +11,11 @@ from torchcrate.builder.ship.kubernetes.pod import pod_template
 from torchcrate.builder.ship.kubernetes.workload import Object, Workload
 
 SERVICE_PORT = 80
+KSERVE_MODE = "serving.kserve.io/deploymentMode"
+# Knative, KServe's other mode, refuses much of this pod unless its operator has allowed each field.
+STANDARD = "Standard"
+# Without this label KServe makes an Ingress or an HTTPRoute.
+CLUSTER_LOCAL = {"networking.kserve.io/visibility": "cluster-local"}
 
 _PLAIN = re.compile(r"[A-Za-z/][-A-Za-z0-9/._@:]*")
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
@@ -99,9 +104,16 @@ def _inference_service(workload: Workload) -> Object:
         **template["metadata"],
         **template["spec"],
     }
-    # Knative, KServe's other mode, refuses much of this pod unless its operator has allowed each field.
-    mode = {"serving.kserve.io/deploymentMode": "Standard"}
-    return _object(workload, "serving.kserve.io/v1beta1", "InferenceService", {"predictor": predictor}, mode)
+    service = _object(
+        workload,
+        "serving.kserve.io/v1beta1",
+        "InferenceService",
+        {"predictor": predictor},
+        {KSERVE_MODE: STANDARD},
+    )
+    if not settings.kserve_public:
+        service["metadata"]["labels"] |= CLUSTER_LOCAL
+    return service
 
 
 class _Dumper(yaml.SafeDumper):

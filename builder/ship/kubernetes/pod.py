@@ -8,6 +8,7 @@ from torchcrate.builder.ship.kubernetes.workload import Object, Workload
 
 # Routing lags a pod's termination, so the pod serves on for a moment before it gets SIGTERM.
 _PAUSE_SECONDS = 5
+# Holds that pause and the server's drain, which ends at TORCHCRATE_DRAIN_TIMEOUT.
 _GRACE_SECONDS = 60
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.settings.deploy import DeploySettings
-from torchcrate.builder.ship.kubernetes import manifests, rollout
+from torchcrate.builder.ship.kubernetes import kserve, manifests, rollout
 from torchcrate.builder.ship.kubernetes.kubectl import Cluster
-from torchcrate.builder.ship.kubernetes.names import INFERENCE_SERVICES, labels
+from torchcrate.builder.ship.kubernetes.names import INFERENCE_SERVICES, check_for_kserve, labels
 from torchcrate.builder.ship.kubernetes.workload import Object, Workload
 
 _AUTOSCALER = "HorizontalPodAutoscaler"
@@ -26,6 +26,8 @@ _SERVER_METADATA = ("uid", "resourceVersion", "generation", "creationTimestamp",
 
 def check(cluster: Cluster, name: str, settings: DeploySettings) -> list[Object]:
     """Find what would stop a deploy before anything is built or pushed. Return what is deployed now."""
+    if settings.kserve:
+        check_for_kserve(name, cluster.namespace)
     if cluster.get_if_allowed("namespaces", cluster.namespace) == []:
         raise InputError(
             f"Context {cluster.context} has no namespace {cluster.namespace}.",
@@ -56,6 +58,9 @@ def deploy(cluster: Cluster, workload: Workload) -> int:
     before = check(cluster, workload.name, workload.settings)
     wanted = manifests.objects(workload)
     _keep_scale(wanted[0], before, workload.settings)
+    if workload.settings.kserve:
+        kserve.adapt(cluster, wanted[0], before)
+        kserve.warn_of_old_route(wanted[0], before)
     unwanted = _without(before, wanted)
     text = manifests.to_yaml(wanted)
     cluster.run("apply", "--dry-run=server", "--filename=-", stdin=text, problem="The manifests were refused")

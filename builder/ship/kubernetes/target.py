@@ -10,7 +10,7 @@ from torchcrate.builder.model.naming import model_name
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.ship import inspect, push
-from torchcrate.builder.ship.kubernetes.names import object_name
+from torchcrate.builder.ship.kubernetes.names import check_for_kserve, object_name
 from torchcrate.builder.ship.kubernetes.workload import Workload, check_gpus
 
 
@@ -24,6 +24,8 @@ def check(settings: Settings) -> None:
     """Refuse what cannot work, before anything slow."""
     if settings.model.model:
         check_gpus(settings.model.device, settings.deploy)
+    if settings.deploy.kserve and (settings.model.model or settings.model.name):
+        check_for_kserve(name_of(settings), settings.deploy.namespace)
     if settings.deploy.image:
         return
     if not settings.model.model:

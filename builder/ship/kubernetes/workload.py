@@ -8,6 +8,7 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.facts import ModelFacts
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.deploy import DeploySettings
+from torchcrate.builder.ship.kubernetes.names import check_for_kserve
 
 # Any Kubernetes object, or part of one, as JSON.
 Object = dict[str, Any]
@@ -23,6 +24,8 @@ class Workload:
 
     def __post_init__(self) -> None:
         check_gpus(self.facts.device, self.settings)
+        if self.settings.kserve:
+            check_for_kserve(self.name, self.settings.namespace)
 
     @property
     def gpus(self) -> int:
@@ -63,5 +66,9 @@ def warn_of_surprises(workload: Workload) -> None:
         progress.note("GPUS=0: this gpu image will run on the CPU%s.", slow)
     if settings.disruption_budget and settings.replicas == 1:
         progress.warn("A disruption budget cannot keep a single pod up through a drain. Set REPLICAS=2.")
+    if settings.kserve_public and not settings.token_secret:
+        progress.warn(
+            "KSERVE_PUBLIC opens the model to all who reach the cluster's gateway. Set TOKEN_SECRET."
+        )
     if settings.prometheus and settings.token_secret:
         progress.warn("The token also guards /metrics: give it to Prometheus' scrape job as `authorization`.")
