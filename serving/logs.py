@@ -1,5 +1,6 @@
 """Logs on stderr: a JSON object a line, or plain lines on a terminal."""
 
+import errno
 import logging
 import sys
 import time
@@ -16,7 +17,11 @@ _times: Counter[str] = Counter()
 
 
 def event(name: str, level: int = logging.INFO, error: BaseException | None = None, **fields: object) -> None:
-    _log.log(level, name, exc_info=error, extra={"fields": fields})
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        # Every request may fail so, and its traceback says nothing.
+        seldom("out of file descriptors", effect=name, **fields)
+    else:
+        _log.log(level, name, exc_info=error, extra={"fields": fields})
 
 
 def seldom(name: str, **fields: object) -> None:

@@ -148,6 +148,21 @@ def test_more_connections_than_file_descriptors_leave_it_serving_and_quiet(folde
 
 
 @pytest.mark.slow
+def test_with_no_file_descriptor_left_it_warns_once_and_recovers(folder, tmp_path):
+    with started(folder, tmp_path) as server:
+        assert server.http.post("/predict", content=RED).status_code == 200
+        assert server.http.get("/").status_code == 200
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        for _ in range(20):
+            server.http.get("/")
+        assert is_answer_to(RED, server.http.post("/predict", content=RED).json())
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
+        assert server.http.get("/").status_code == 200
+    assert len(server.events("out of file descriptors")) == 1 and "Traceback" not in server.output()
+
+
+@pytest.mark.slow
 def test_it_takes_all_the_file_descriptors_that_it_may(folder, tmp_path):
     command = ["sh", "-c", 'ulimit -Sn 100; exec "$@"', "sh", *IMAGE_COMMAND]
     with started(folder, tmp_path, command) as server:
