@@ -35,7 +35,7 @@ class PushSettings(Group):
         (), description="Further repositories in the registry that may hold the runtime's layers."
     )
     sibling_index: Switch = Field(
-        True, description="Where the registry has no catalog, list the model in REGISTRY/torchcrate-index."
+        False, description="Where the registry has no catalog, list the model in REGISTRY/torchcrate-index."
     )
     referrers: Switch = Field(True, description="Publish the SBOM and the verification report.")
     cosign_key: Annotated[str, matching(r"[^\x00]+", "Give a key's file or URI.")] | None = Field(

@@ -18,7 +18,7 @@ from torchcrate.builder.ship.registry.oci import Manifest
 
 def upload(repository: Repository, image: Image, tag: str) -> Manifest:
     """Put the image under `tag`, which must be derived from its content."""
-    existing = repository.manifest(tag)
+    existing = repository.optional_manifest(tag)
     if existing and existing.is_image(image.id):
         return existing
     with progress.step("Pushing through the engine"):

@@ -12,6 +12,7 @@ from torchcrate.builder.settings.push import PushSettings
 from torchcrate.builder.ship import sbom, verification
 from torchcrate.builder.ship.registry import client, referrers
 from torchcrate.builder.ship.registry.client import Repository
+from torchcrate.builder.ship.registry.failures import RegistryError
 from torchcrate.builder.ship.registry.oci import Blob, Manifest
 
 _SIGSTORE_BUNDLE = "application/vnd.dev.sigstore.bundle"
@@ -89,8 +90,15 @@ def _remote_name(reference: Reference) -> Reference:
 
 
 def _manifest(repository: Repository, reference: Reference) -> Manifest:
-    if manifest := repository.manifest(reference.digest or reference.tag or "latest"):
-        return manifest
+    wanted = reference.digest or reference.tag or "latest"
+    try:
+        if manifest := repository.manifest(wanted):
+            return manifest
+    except RegistryError as error:
+        # Artifactory's 403 may only mean that there is no such tag, which the list of tags shows.
+        known = repository.tags() if error.status == 403 and not reference.digest else []
+        if not known or wanted in known:
+            raise
     tags = sorted((tag for tag in repository.tags() if not tag.startswith("sha256-")), key=len)
     raise InputError(
         f"{repository.registry.host} has no image {reference}.",
@@ -151,8 +159,8 @@ def _is_signed(repository: Repository, digest: str, listed: list[dict[str, Any]]
         # In a fallback index, cosign gives its bundle the type of its empty configuration.
         if "empty" in artifact_type:
             with suppress(KeyError, ValueError, TypeError):
-                manifest = repository.manifest(Blob.from_descriptor(item).digest)
+                manifest = repository.optional_manifest(Blob.from_descriptor(item).digest)
                 artifact_type = str(manifest.document["artifactType"]) if manifest else ""
         if artifact_type.startswith(_SIGSTORE_BUNDLE):
             return True
-    return repository.manifest(f"{digest.replace(':', '-')}.sig") is not None
+    return repository.optional_manifest(f"{digest.replace(':', '-')}.sig") is not None

@@ -11,7 +11,7 @@ from torchcrate.builder.settings.push import PushSettings
 from torchcrate.builder.ship import engine_push, sbom, verification
 from torchcrate.builder.ship.registry import forecast, oci, referrers, upload
 from torchcrate.builder.ship.registry.client import Repository
-from torchcrate.builder.ship.registry.failures import RegistryError, TransientError
+from torchcrate.builder.ship.registry.failures import RegistryError
 from torchcrate.builder.ship.registry.oci import Manifest
 from torchcrate.builder.ship.registry.referrers import Attachment
 from torchcrate.builder.ship.signing import Signer
@@ -72,11 +72,5 @@ def _attach_documents(image: Image, repository: Repository, manifest: Manifest) 
         Attachment(sbom.MEDIA_TYPE, "sbom.cdx.json", sbom.of(image, manifest.digest)),
         Attachment(verification.MEDIA_TYPE, "verification.json", report, verification.edition(report)),
     ]
-    try:
-        with progress.step("Publishing the SBOM and the verification report"):
-            referrers.attach(repository, manifest, attachments)
-    except TransientError:
-        raise
-    except RegistryError as error:
-        error.remedy += " If the registry takes nothing but images, set REFERRERS=0."
-        raise
+    with progress.step("Publishing the SBOM and the verification report"):
+        referrers.attach(repository, manifest, attachments)

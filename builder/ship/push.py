@@ -12,6 +12,7 @@ from torchcrate.builder.ship.publish import Pushed, by_digest, direct_content, p
 from torchcrate.builder.ship.registry import client, forecast
 from torchcrate.builder.ship.registry.client import Repository
 from torchcrate.builder.ship.registry.credentials import canonical_host
+from torchcrate.builder.ship.registry.failures import RegistryError
 from torchcrate.builder.ship.signing import Signer
 
 __all__ = ["Pushed", "image_to_ship", "planned", "push", "registry_of"]
@@ -87,6 +88,11 @@ def _target(settings: Settings, exported: Export | None = None) -> Reference:
 def _check_access(repository: Repository) -> None:
     """Only starting an upload proves the right to push. After a first push, a working login will do."""
     if cache.recall("pushed-repositories", cache.key_of(repository.name)):
-        repository.manifest("latest")
-    else:
-        repository.cancel_upload(repository.retrying(repository.start_upload))
+        try:
+            repository.manifest("latest")
+            return
+        except RegistryError as error:
+            # Artifactory's 403 may only mean that there is no such tag.
+            if error.status != 403:
+                raise
+    repository.cancel_upload(repository.retrying(repository.start_upload))

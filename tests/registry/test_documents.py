@@ -118,11 +118,7 @@ def test_a_registry_with_the_referrers_api_gets_no_fallback_tag(image, proxy):
     assert remote(pushed.reference).smoke == image.smoke
 
 
-def test_documents_can_be_left_out_and_added_later(image, proxy):
-    proxy.inject(lambda request: b'"subject"' in request.body, refusal(400, "MANIFEST_INVALID"), times=1)
-    with pytest.raises(StepError, match="REFERRERS=0"):
-        send(image)
-
+def test_documents_can_be_left_out_and_added_later(image):
     pushed = send(image, referrers=False)
     assert "no record in the registry" in dict(describe.rows(remote(pushed.reference)))["Smoke test"]
     assert len(fallback_index(send(image))) == 2

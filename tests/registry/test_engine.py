@@ -117,6 +117,16 @@ def test_the_engine_pushes_with_the_login(local, built, token_proxy, tokens, hom
     assert token_proxy.writes == []
 
 
+def test_the_engine_pushes_where_a_missing_tag_is_forbidden(built, proxy, team):
+    """As on Artifactory."""
+    image = built(f"{proxy.host}/{team}/net")
+    fault = proxy.inject(lambda request: "/manifests/" in request.path, refusal(403, "UNAUTHORIZED"), times=1)
+    pushed = send(image, push_with="engine")
+
+    assert not fault.left
+    assert oci.digest_of(raw_manifest(image.reference)) == pushed.reference.digest
+
+
 def test_a_failure_inside_the_engines_stream_fails_the_push(local, built, proxy, team):
     image = built(f"{proxy.host}/{team}/net")
     proxy.inject(lambda request: request.writes_manifest, refusal(403, "DENIED", "quota exceeded"))

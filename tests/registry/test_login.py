@@ -109,7 +109,7 @@ def test_tokens_cover_a_push_and_a_mount_from_a_new_machine(
     token_image, tokens, tmp_path, new_machine, caplog
 ):
     with caplog.at_level(logging.DEBUG):
-        send(token_image)
+        send(token_image, sibling_index=True)
         new_machine()
         pushed = send(small_image(tmp_path, f"{token_image.reference.name}2"))
 
@@ -190,7 +190,7 @@ def test_no_other_host_sees_the_login(token_image, token_proxy):
         storage.inject(lambda request: True, store)
         token_proxy.inject(lambda request: request.method == "POST", hand_over)
         token_proxy.inject(lambda request: request.method == "GET" and "/blobs/" in request.path, redirect)
-        pushed = send(token_image, sibling_index=False)
+        pushed = send(token_image)
         assert inspect.inspect(pushed.reference, PushSettings(), remote=True).labels == token_image.labels
 
         storage.faults.clear()

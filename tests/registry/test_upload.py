@@ -93,11 +93,18 @@ def test_a_second_model_mounts_the_runtime(found_by, proxy, team, tmp_path, new_
     assert_reads_back(pushed, tmp_path)
 
 
-def test_the_index_is_written_only_where_there_is_no_catalog(proxy, team, tmp_path):
-    send(small_image(tmp_path, f"{proxy.host}/{team}/first"))
+def test_a_push_writes_to_no_repository_but_the_one_named(proxy, team, tmp_path):
     hide_catalog(proxy)
-    send(small_image(tmp_path, f"{proxy.host}/{team}/second"), sibling_index=False)
-    send(small_image(tmp_path, f"{proxy.host}/{team}/third"))
+    send(small_image(tmp_path, f"{proxy.host}/{team}/net"))
+
+    assert {request.path.split("/")[3] for request in proxy.writes} == {"net"}
+
+
+def test_the_index_is_written_only_on_request_and_where_there_is_no_catalog(proxy, team, tmp_path):
+    send(small_image(tmp_path, f"{proxy.host}/{team}/first"), sibling_index=True)
+    hide_catalog(proxy)
+    send(small_image(tmp_path, f"{proxy.host}/{team}/second"))
+    send(small_image(tmp_path, f"{proxy.host}/{team}/third"), sibling_index=True)
 
     assert tags_of(f"{proxy.host}/{team}/torchcrate-index") == {"third"}
 
@@ -110,7 +117,7 @@ def test_a_refused_index_or_mount_does_not_stop_the_push(proxy, team, tmp_path):
         lambda request: "mount" in request.query,
         lambda request: proxy.forward(replace(request, path=request.path.partition("?")[0])),
     )
-    pushed = send(small_image(tmp_path, f"{proxy.host}/{team}/second"))
+    pushed = send(small_image(tmp_path, f"{proxy.host}/{team}/second"), sibling_index=True)
 
     assert counts(pushed) == Transfer(uploaded=4)
     assert_reads_back(pushed, tmp_path)

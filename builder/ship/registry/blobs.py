@@ -78,9 +78,14 @@ def put(
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(end - start)}
         if method == "PATCH":
             headers["Content-Range"] = f"{start}-{end - 1}"
-        response = repository.send(method, url, headers, body)
-        if response.status_code in (404, 416) or "DIGEST_INVALID" in response.text:
-            raise failures.transient(response, f"{repository.registry.host} lost a part of {what}.")
+        try:
+            response = repository.send(method, url, headers, body)
+            if response.status_code in (404, 416) or "DIGEST_INVALID" in response.text:
+                raise failures.transient(response, f"{repository.registry.host} lost a part of {what}.")
+        except failures.TransientError:
+            # A time limit shows as a dropped connection, a gateway's error or a forgotten upload.
+            repository.registry.line.stop_sharing()
+            raise
         return repository.checked(response, f"upload {what}")
 
     def attempt() -> None:
@@ -103,5 +108,11 @@ def put(
         query = b"&".join(filter(None, [url.query, str(httpx.QueryParams(digest=blob.digest)).encode()]))
         transmit("PUT", url.copy_with(query=query), start, blob.size)
 
-    repository.retrying(attempt)
+    def attempt_in_turn() -> None:
+        # The wait comes before the upload starts, and the registry's clock with it.
+        with repository.registry.line.turn():
+            _stop_if(repository.registry.cancelled)
+            attempt()
+
+    repository.retrying(attempt_in_turn)
     return uploaded

@@ -15,6 +15,7 @@ from torchcrate.builder.ship.registry import failures, oci
 from torchcrate.builder.ship.registry.auth import Authenticator, Scopes
 from torchcrate.builder.ship.registry.credentials import canonical_host
 from torchcrate.builder.ship.registry.failures import RegistryError
+from torchcrate.builder.ship.registry.line import Line
 from torchcrate.builder.ship.registry.oci import Blob, Manifest
 from torchcrate.builder.ship.registry.transport import (
     NOT_CONNECTED,
@@ -39,6 +40,7 @@ class Registry:
         self.transport = transport
         self.auth = Authenticator(transport, repository)
         self.cancelled = Event()
+        self.line = Line()
 
     def greet(self) -> None:
         def ping() -> httpx.Response:
@@ -114,7 +116,9 @@ class Repository:
         said = failures.words_of(response, auth.secrets)
         if origin(response.url) == origin(self.registry.transport.url):
             user = auth.login.user if auth.login else None
-            cause, remedy = failures.explain(response.status_code, said, self.name, user)
+            request = response.request
+            manifest = request.method == "PUT" and request.url.path.split("/")[-2:-1] == ["manifests"]
+            cause, remedy = failures.explain(response.status_code, said, self.name, user, manifest=manifest)
         else:
             cause = f"{self.registry.host} sent the request on to {response.url.host}, which refused it"
             remedy = (
@@ -136,6 +140,12 @@ class Repository:
                 raise ValueError("the content does not match its digest")
         return manifest
 
+    def optional_manifest(self, tag_or_digest: str) -> Manifest | None:
+        """For a manifest that may well be missing. Another request must prove the caller's access."""
+        with _missing_if_forbidden():
+            return self.manifest(tag_or_digest)
+        return None
+
     def put_manifest(self, manifest: Manifest, tag: str | None = None) -> httpx.Response | None:
         """None if it was there already: an immutable tag refuses even the same manifest."""
         target = tag or manifest.digest
@@ -153,7 +163,10 @@ class Repository:
         return self.retrying(put)
 
     def has(self, blob: Blob) -> bool:
-        return self._read("HEAD", f"blobs/{blob.digest}", f"read {self.name}") is not None
+        """A real denial shows in the upload that follows."""
+        with _missing_if_forbidden():
+            return self._read("HEAD", f"blobs/{blob.digest}", f"read {self.name}") is not None
+        return False
 
     def json_blob(self, descriptor: dict[str, Any]) -> dict[str, Any]:
         with self.expecting("a JSON document"):
@@ -213,6 +226,16 @@ class Repository:
                 f"{self.name} holds {what} that cannot be used ({failures.printable(str(error))}).",
                 "Check that the name is a container image's, and the proxy before the registry.",
             ) from error
+
+
+@contextmanager
+def _missing_if_forbidden() -> Iterator[None]:
+    """Artifactory answers 403 for what a virtual repository lacks, if the login may not read all of it."""
+    try:
+        yield
+    except RegistryError as error:
+        if error.status != httpx.codes.FORBIDDEN:
+            raise
 
 
 def full_name(reference: Reference) -> str:

@@ -98,8 +98,13 @@ def _seconds_until(retry_after: str) -> float:
     return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
-def explain(status: int | None, said: str, name: str, user: str | None) -> tuple[str, str]:
-    """The cause and the remedy of a refusal for the repository `name`. An engine's has no `status`."""
+def explain(
+    status: int | None, said: str, name: str, user: str | None, *, manifest: bool = False
+) -> tuple[str, str]:
+    """The cause and the remedy of a refusal for the repository `name`.
+
+    An engine's has no `status`. `manifest` says that the request wrote one.
+    """
     host = name.partition("/")[0]
     login = f"`docker login {host}` (or `podman login {host}`)"
 
@@ -130,6 +135,12 @@ def explain(status: int | None, said: str, name: str, user: str | None) -> tuple
         return (
             f"{host} refused the login of {printable(user)}, or gives it no such access to {name}",
             f"Run {login} again, with an account that has access; check that the repository exists.",
+        )
+    # ECR answers 405 for a manifest whose content it rejects.
+    if manifest and status in (400, 405, 415):
+        return (
+            f"{host} rejects this manifest",
+            "Check which kinds of manifest the registry takes, and that it is not a mirror or a cache.",
         )
     if status == 405:
         return f"{host} is read-only", "Push to a registry that takes uploads, not to a mirror or a cache."

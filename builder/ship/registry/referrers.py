@@ -1,19 +1,22 @@
 """Documents attached to an image: through the referrers API, or else an index under `sha256-<hex>`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torchcrate.builder import progress
 from torchcrate.builder.ship.registry import blobs, oci
 from torchcrate.builder.ship.registry.client import Repository
-from torchcrate.builder.ship.registry.failures import RegistryError
+from torchcrate.builder.ship.registry.failures import RegistryError, TransientError
 from torchcrate.builder.ship.registry.oci import Blob, Manifest
 
 Descriptor = dict[str, Any]
 
 # Tells documents of one type apart. An image gets at most one of each type and edition.
 EDITION = "dev.torchcrate.edition"
+
+_ONLY_IMAGES = "If the registry takes nothing but images, set REFERRERS=0."
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def _from_api(repository: Repository, digest: str) -> list[Descriptor] | None:
 
 
 def _from_tag(repository: Repository, digest: str) -> list[Descriptor]:
-    index = repository.manifest(_fallback_tag(digest))
+    index = repository.optional_manifest(_fallback_tag(digest))
     with repository.expecting("an index of referrers"):
         return [dict(item) for item in index.document["manifests"] or []] if index else []
 
@@ -45,11 +48,28 @@ def listed(repository: Repository, digest: str) -> list[Descriptor]:
 def read(repository: Repository, descriptor: Descriptor) -> dict[str, Any] | None:
     """The attached document, or None if it has been deleted."""
     with repository.expecting("a referrer"):
-        manifest = repository.manifest(Blob.from_descriptor(descriptor).digest)
+        manifest = repository.optional_manifest(Blob.from_descriptor(descriptor).digest)
         return repository.json_blob(manifest.document["layers"][0]) if manifest else None
 
 
 def attach(repository: Repository, subject: Manifest, attachments: Sequence[Attachment]) -> None:
+    """A refusal is only a warning, since the image works without its documents."""
+    with _warning_if_refused(" and ".join(item.file_name for item in attachments)):
+        _attach(repository, subject, attachments)
+
+
+@contextmanager
+def _warning_if_refused(what: str) -> Iterator[None]:
+    try:
+        yield
+    except TransientError as error:
+        error.remedy += f" {_ONLY_IMAGES}"
+        raise
+    except RegistryError as error:
+        progress.warn("The image is pushed without %s. %s %s", what, error.problem, _ONLY_IMAGES)
+
+
+def _attach(repository: Repository, subject: Manifest, attachments: Sequence[Attachment]) -> None:
     present = listed(repository, subject.digest)
     with repository.expecting("an index of referrers"):
         kinds = {(item.get("artifactType"), (item.get("annotations") or {}).get(EDITION)) for item in present}
@@ -57,9 +77,15 @@ def attach(repository: Repository, subject: Manifest, attachments: Sequence[Atta
     if not new:
         return
     blobs.put_bytes(repository, oci.EMPTY, "an empty configuration")
-    written = [_put(repository, subject, attachment) for attachment in new]
-    if not (unindexed := [descriptor for descriptor in written if descriptor]):
+    unindexed = []
+    for attachment in new:
+        with _warning_if_refused(attachment.file_name):
+            if descriptor := _put(repository, subject, attachment):
+                unindexed.append(descriptor)
+    if not unindexed:
         return
+    # A login that may not read would take the index for missing, and replace it.
+    repository.manifest(subject.digest)
     # Read again: the index is shared with other tools, and a registry cannot update it atomically.
     others = [item for item in _from_tag(repository, subject.digest) if item not in unindexed]
     try:

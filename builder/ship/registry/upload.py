@@ -96,7 +96,7 @@ def upload(
     """Put the image under `tag`, which must be derived from its content. `earlier_tags` may share layers."""
     promised = forecast.promised_layers(repository.name, content)
     placing = _Placing(repository, {layer.diff_id: layer for layer in content.layers}, promised)
-    existing = repository.manifest(tag)
+    existing = repository.optional_manifest(tag)
     if existing and existing.is_image(oci.digest_of(content.config)):
         # Its manifest stays, so the digest does not depend on which machine compressed the layers.
         with repository.expecting("a manifest"):
