@@ -51,7 +51,7 @@ def _prepare(model: Model, keywords: dict[str, Any]) -> tuple[Settings, Export |
     if isinstance(model, str | PathLike):
         return from_keywords({**keywords, "model": fspath(model)}), None
     settings = from_keywords(keywords)
-    output.check(settings.output.out_dir)
+    output.check(settings)
     return settings, pipeline.gated(export_module(model, settings.model), settings)
 
 

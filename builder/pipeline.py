@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torchcrate.builder import output, progress, report
+from torchcrate.builder import output, ownership, progress, report
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.image import base, build, containers, dockerfile, records, smoke
+from torchcrate.builder.image import base, build, build_context, containers, dockerfile, records, smoke
 from torchcrate.builder.image.cuda import torch_build
 from torchcrate.builder.image.engine import connect, connect_if_running, labels_of
 from torchcrate.builder.image.facts import ModelFacts
@@ -25,14 +25,14 @@ def gated(exported: Export, settings: Settings) -> Export:
 
 def verified_export(settings: Settings) -> Export:
     """The model folder in the cache; OUT_DIR is not touched."""
-    output.check(settings.output.out_dir)
+    output.check(settings)
     lock = Lock.read(settings.output.lock_file)
     return gated(export_model(settings.model, lock.weights if lock else {}), settings)
 
 
 def export(settings: Settings, exported: Export | None = None) -> Export:
     exported = exported or verified_export(settings)
-    output.publish(settings.output.out_dir, exported, report.details(settings, exported))
+    output.publish(settings, exported, report.details(settings, exported))
     return exported
 
 
@@ -56,6 +56,7 @@ def image(settings: Settings, exported: Export | None = None) -> Image:
     check_image_settings(settings)
     # Bad input is named before a missing engine, and the export is not lost: it is cached.
     exported = exported or verified_export(settings)
+    output.check_folder(settings, exported)
     engine = connect()
     containers.remove_abandoned(engine)
     device = exported.folder.info.device
@@ -75,7 +76,7 @@ def image(settings: Settings, exported: Export | None = None) -> Image:
     made = Image(
         reference, built.id, size, labels_of(held), exported, built.base, built.wheels, built.content, verdict
     )
-    output.publish(settings.output.out_dir, exported, report.details(settings, exported, made))
+    output.publish(settings, exported, report.details(settings, exported, made))
     records.add(built.id, str(reference))
     engine.tag(built.id, reference)
     return made
@@ -85,7 +86,7 @@ def render(settings: Settings, context: Path | None = None) -> tuple[Export, str
     """The Dockerfile. An engine is asked about the base if there is one, but none is needed."""
     check_image_settings(settings)
     if context:
-        dockerfile.check_context_folder(context)
+        build_context.check(context, ownership.inputs_of(settings))
     exported = export(settings)
     engine = connect_if_running()
     lock = Lock.read(settings.output.lock_file)
@@ -105,7 +106,7 @@ def render(settings: Settings, context: Path | None = None) -> tuple[Export, str
             )
         _, layers = build.runtime_layers(exported.folder, settings.image, lock, stage)
         with progress.step(f"Writing the build context to {context}"):
-            dockerfile.write_context(rendered.dockerfile, layers, context)
+            build_context.write(rendered.dockerfile, layers, context, ownership.inputs_of(settings))
     return exported, rendered.dockerfile.text
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchcrate.builder.errors import InputError
 
+MAX_TEXT_BYTES = 32 << 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -13,12 +14,16 @@ _MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """Decode UTF-8, or UTF-16 or UTF-32 with its byte-order mark. Every line ending becomes a newline."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    if len(data) > limit:
+        most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise InputError(f"{path} is larger than the limit of {most}.", "Check that it is the right file.")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     remedy = "Save it as UTF-8 text."
     try:

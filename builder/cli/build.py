@@ -80,7 +80,11 @@ def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
 @command(*IMAGE)
 def lock_command(variants: list[Settings], as_json: bool) -> None:
     """Pin the base, the wheels and the weights' revision in a file to commit."""
+    from torchcrate.builder import ownership
     from torchcrate.builder.locking import lock
 
     path = variants[0].output.lock_file
+    for settings in variants:
+        inputs = {name: file for name, file in ownership.inputs_of(settings).items() if name != "LOCK_FILE"}
+        ownership.refuse_inputs([path], inputs, "LOCK_FILE")
     console.result(str(path), {"lock_file": path, **asdict(lock(variants))}, as_json)

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -50,6 +49,7 @@ def predict_command(
 
     With several pictures, or --json, each line also names its picture.
     """
+    from torchcrate.builder.cli import drawings
     from torchcrate.preprocessing.decode import decode
     from torchcrate.preprocessing.pipeline import prepare
     from torchcrate.serving import backends
@@ -60,7 +60,7 @@ def predict_command(
     info = folder.info
     if draw and info.task == "raw":
         raise InputError("--draw: this model's outputs are not classes, boxes or a mask.", "Leave it out.")
-    drawings = _drawings(draw, pictures) if draw else {}
+    targets = drawings.targets(draw, pictures, folder) if draw else {}
     model = None
     failed = 0
     for picture in pictures:
@@ -85,29 +85,10 @@ def predict_command(
                 "Check that forward takes any picture. If the GPU is the cause, set TORCHCRATE_DEVICE=cpu.",
             ) from error
         result = answer(info, row, prepared.placement, top_k, min_score)
-        if target := drawings.get(picture):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            drawn(decode(data), result).save(target, "PNG")
+        if target := targets.get(picture):
+            drawings.save(drawn(decode(data), result), target)
             progress.note("Drew %s", target)
         details = {"artifact": str(folder.model_file), "method": info.method, "device": model.device}
         console.result(json.dumps(about | result), about | details | result, as_json)
     if failed:
         raise InputError(f"{failed} of {len(pictures)} pictures could not be read.")
-
-
-def _drawings(draw: Path, pictures: Sequence[Path]) -> dict[Path, Path]:
-    is_folder = draw.is_dir() or not draw.suffix
-    if not is_folder and (draw.suffix.lower() != ".png" or len(set(pictures)) > 1):
-        raise InputError(
-            f"--draw {draw} cannot be written.", "Give a .png file for one picture, or a folder."
-        )
-    targets: dict[Path, Path] = {}
-    for picture in dict.fromkeys(pictures):
-        target, number = draw / f"{picture.stem}.png" if is_folder else draw, 1
-        while target in targets.values():
-            target = draw / f"{picture.stem}-{(number := number + 1)}.png"
-        targets[picture] = target
-    originals = {picture.resolve() for picture in pictures}
-    if clash := next((target for target in targets.values() if target.resolve() in originals), None):
-        raise InputError(f"--draw would overwrite the picture {clash}.", "Give another file or folder.")
-    return targets

@@ -82,7 +82,7 @@ def inspect_command(image: str, remote: bool, sbom: bool, variants: list[Setting
 )
 def save_command(archive: Path | None, variants: list[Settings], as_json: bool) -> None:
     """Build if needed, and write the verified image to an archive."""
-    from torchcrate.builder import report
+    from torchcrate.builder import ownership, pipeline, report
     from torchcrate.builder.model.result import folder_name
     from torchcrate.builder.ship import save
     from torchcrate.builder.ship.push import image_to_ship
@@ -95,10 +95,17 @@ def save_command(archive: Path | None, variants: list[Settings], as_json: bool) 
             "Give a folder that exists, or none.",
         )
     save.check_destination(destination)
+    if not is_folder:
+        ownership.refuse_inputs([destination], ownership.inputs_of(variants[0]), "ARCHIVE")
 
     def save_one(settings: Settings) -> str:
-        image = image_to_ship(settings)
-        path = destination / f"{folder_name(image.export.folder.info)}.tar" if is_folder else destination
+        pipeline.check_image_settings(settings)
+        exported = pipeline.verified_export(settings)
+        path = destination / f"{folder_name(exported.folder.info)}.tar" if is_folder else destination
+        if is_folder:
+            ownership.refuse_inputs([path], ownership.inputs_of(settings), "ARCHIVE")
+            save.refuse_other_file(path)
+        image = image_to_ship(settings, exported)
         save.write(image, path)
         console.say(
             f"Saved {image.reference} ({human_size(path.stat().st_size)}), "

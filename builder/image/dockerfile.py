@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,6 @@ from torchcrate.builder.image.result import Layer
 from torchcrate.builder.text import read_text
 
 BUNDLED = Path(torchcrate.__file__).with_name("Dockerfile.template")
-_CONTEXT_MARK = ".torchcrate-context"
 
 
 @dataclass(frozen=True)
@@ -90,44 +88,3 @@ def render(plan: Plan, template: Path | None) -> Dockerfile:
         return Dockerfile(text, {})
     own = sorted(file for file in (template.parent / "files").rglob("*") if file.is_file())
     return Dockerfile(text, {file.relative_to(template.parent).as_posix(): file for file in own})
-
-
-def check_context_folder(folder: Path) -> None:
-    if (
-        folder.exists()
-        and not (folder / _CONTEXT_MARK).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise InputError(f"--context {folder} holds other files.", "Name a new or empty folder.")
-
-
-def write_context(dockerfile: Dockerfile, layers: Sequence[Layer], folder: Path) -> None:
-    """Write what `docker build` needs, replacing an earlier context in that folder."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (mark := folder / _CONTEXT_MARK).touch()
-    # It goes first and comes last, so that a half-written context does not build.
-    (folder / "Dockerfile").unlink(missing_ok=True)
-    shutil.rmtree(folder / "layers", ignore_errors=True)
-    for copied in mark.read_text(encoding="utf-8").splitlines():
-        (folder / copied).unlink(missing_ok=True)
-    # The template may lie in this folder, and then its files are no copies.
-    originals = {
-        path for path, file in dockerfile.files.items() if (folder / path).resolve() == file.resolve()
-    }
-    mark.write_text("\n".join(sorted(dockerfile.files.keys() - originals)), encoding="utf-8")
-    cache.require_space(
-        folder, sum(layer.size for layer in layers), "the build context", "or name another folder"
-    )
-    for layer in layers:
-        (folder / "layers" / layer.name).mkdir(parents=True)
-    for file in reversed(dockerfile.context_files(layers)):
-        path = folder / file.path
-        if file.path in originals:
-            continue
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as out:
-            out.writelines(file.chunks())
-        path.chmod(0o755 if file.executable else 0o644)
-    # COPY keeps modes, and the user's umask must not hide files from the image's user.
-    for directory, _, _ in os.walk(folder / "layers"):
-        Path(directory).chmod(0o755)

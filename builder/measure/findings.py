@@ -2,31 +2,49 @@
 
 import importlib.util
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, ownership, progress
 from torchcrate.builder.measure.timing import Timing
-from torchcrate.builder.measure.tune import Tuning
+
+if TYPE_CHECKING:
+    from torchcrate.builder.measure.tune import Tuning
+
+_DATA, _PLOT = "tune.json", "tune.png"
 
 
-def write(tuning: Tuning, out_dir: Path) -> dict[str, Any]:
+def check(out_dir: Path, model: str, image_size: str, inputs: ownership.Inputs) -> ownership.Record:
+    """The record of the folder to write in. Raises if a file of the user's is in the way."""
+    record = ownership.Record(out_dir / f"{model}_tune_{image_size}")
+    if not record.hashes:
+        with suppress(OSError, ValueError, RecursionError):
+            earlier = json.loads((record.folder / _DATA).read_bytes())
+            if isinstance(earlier, dict) and {"max_latency_ms", "trials", "json", "plot"} <= earlier.keys():
+                record.adopt([_DATA, _PLOT] if earlier["plot"] else [_DATA])
+    record.refuse_others([_DATA, _PLOT], inputs, "OUT_DIR or NAME")
+    return record
+
+
+def write(tuning: "Tuning", out_dir: Path) -> dict[str, Any]:
     """Returns what the JSON file holds."""
-    folder = out_dir / f"{tuning.model}_tune_{tuning.image_size}"
-    folder.mkdir(parents=True, exist_ok=True)
-    data, picture = folder / "tune.json", folder / "tune.png"
-    picture.unlink(missing_ok=True)
-    if importlib.util.find_spec("matplotlib") is None:
-        progress.warn("There is no plot without matplotlib: pip install 'torchcrate[plot]'")
-    elif any(trial.timing for trial in tuning.trials):
-        _plot(tuning, picture)
-    details = {**asdict(tuning), "json": str(data), "plot": str(picture) if picture.exists() else None}
-    cache.write_atomically(data, json.dumps(details, indent=1) + "\n")
+    record = check(out_dir, tuning.model, tuning.image_size, {})
+    record.folder.mkdir(parents=True, exist_ok=True)
+    data, picture = record.folder / _DATA, record.folder / _PLOT
+    with record.writing([_DATA, _PLOT]):
+        picture.unlink(missing_ok=True)
+        if importlib.util.find_spec("matplotlib") is None:
+            progress.warn("There is no plot without matplotlib: pip install 'torchcrate[plot]'")
+        elif any(trial.timing for trial in tuning.trials):
+            _plot(tuning, picture)
+        details = {**asdict(tuning), "json": str(data), "plot": str(picture) if picture.exists() else None}
+        cache.write_atomically(data, json.dumps(details, indent=1) + "\n")
     return details
 
 
-def _plot(tuning: Tuning, path: Path) -> None:
+def _plot(tuning: "Tuning", path: Path) -> None:
     from matplotlib.figure import Figure
 
     lines: dict[str, dict[int, Timing]] = {}

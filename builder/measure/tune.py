@@ -5,12 +5,13 @@ import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from torchcrate.builder import output, pipeline, progress
+from torchcrate.builder import output, ownership, pipeline, progress
 from torchcrate.builder.errors import StepError, TorchcrateError
-from torchcrate.builder.measure import axes
+from torchcrate.builder.measure import axes, findings
 from torchcrate.builder.measure.bench import RUNNING, pinned_revisions
 from torchcrate.builder.measure.running import OUT_OF_MEMORY, is_out_of_memory
 from torchcrate.builder.measure.timing import Effort, Timing
@@ -61,7 +62,7 @@ class Tuning:
 
 
 def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None = None) -> Tuning:
-    output.check(settings.output.out_dir)
+    output.check(settings)
     revisions = pinned_revisions(settings)
 
     def variant(format: str, precision: str, batch_size: int = 1) -> Settings:
@@ -75,6 +76,13 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
         progress.warn("No GPU can be used here. This tunes for the CPU, and says nothing about a GPU.")
     effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
     sizes = sorted(space.batch_sizes) or [2**power for power in range(8 if on_gpu else 5)]
+    info = plain.folder.info
+    findings.check(
+        settings.output.out_dir, info.name, size_text(info.recipe.size), ownership.inputs_of(settings)
+    )
+    # Any trial may win, and a refusal then would waste the sweep.
+    for pair, size in product(_pairs(space, on_gpu), sizes):
+        output.check(axes.in_format(variant(*pair, size), pair[0], image_size=info.recipe.size))
     trials: list[Trial] = []
     for format, precision in _pairs(space, on_gpu):
         wanted = [Trial(format, precision, size) for size in sizes]
@@ -90,7 +98,6 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
             return pipeline.export(variant(trial.format, trial.precision, trial.batch_size))
 
     trials, winner = choose(trials, limit_ms, verify)
-    info = plain.folder.info
     tuning = Tuning(info.name, size_text(info.recipe.size), plain.report["device_name"], limit_ms, trials)
     if winner is None:
         return tuning

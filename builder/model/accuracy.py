@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +86,13 @@ def _class_indices(folders: list[str], info: ModelInfo, root: Path) -> dict[str,
     if not labels and len(folders) == count:
         progress.note("The classes have no names, so the folders count in sorted order, as in ImageFolder.")
         return {name: index for index, name in enumerate(folders)}
+    exact, loose = defaultdict(list), defaultdict(list)
+    for index, label in enumerate(labels):
+        exact[label].append(index)
+        loose[_loosely(label)].append(index)
     indices = {}
     for name in folders:
-        alike = [index for index, label in enumerate(labels) if _loosely(label) == _loosely(name)]
-        alike = [index for index in alike if labels[index] == name] or alike
+        alike = exact.get(name) or loose[_loosely(name)]
         if len(alike) > 1:
             raise InputError(
                 f"The folder {root / name} could be any of the classes {alike}.",

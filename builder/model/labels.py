@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.text import read_text
+from torchcrate.builder.nesting import MAX_DEPTH, written_size
+from torchcrate.builder.text import MAX_TEXT_BYTES, read_text
 
+_MAX_CELLS = 10_000_000
 _FORMS = "Write one name a line, or CSV with the columns index and name, or a JSON list or map."
 _ONLY_NUMBERS = (
     "it holds only numbers, so its column of names is missing or empty; "
@@ -56,9 +58,15 @@ def read_labels(path: Path) -> tuple[str, ...]:
 
 def labels_from(value: Any) -> tuple[str, ...]:
     """From a list, or a map in either direction. Raises ValueError."""
+    if written_size(value) > MAX_TEXT_BYTES:
+        _refuse(f"it is nested more than {MAX_DEPTH} deep, or larger than {MAX_TEXT_BYTES >> 20} MiB")
+    return _from_value(value)
+
+
+def _from_value(value: Any) -> tuple[str, ...]:
     if isinstance(value, dict):
         if wrapper := next((key for key in _WRAPPERS if isinstance(value.get(key), list | dict)), None):
-            return labels_from(value[wrapper])
+            return _from_value(value[wrapper])
         # Classes may be called 1, 2, 3: a JSON number is an index before a key is.
         is_reversed = all(type(index) is int for index in value.values()) and not any(
             type(key) is int for key in value
@@ -179,6 +187,9 @@ def _rows(text: str, delimiter: str) -> list[Line]:
     )
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     used = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell})
+    # Short rows are filled up, so one long line among many would take the square of the file's size.
+    if len(rows) * len(used) > _MAX_CELLS:
+        _refuse(f"its {len(rows)} rows of up to {len(used)} cells are past the limit of {_MAX_CELLS:,} cells")
     return [(line, [cells[column] if column < len(cells) else "" for column in used]) for line, cells in rows]
 
 

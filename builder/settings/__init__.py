@@ -1,6 +1,7 @@
 """Every setting, in groups. `resolve` reads them from flags, the environment and the file."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torchcrate.builder.settings.deploy import DeploySettings
 from torchcrate.builder.settings.gate import GateSettings
@@ -21,3 +22,5 @@ class Settings:
     deploy: DeploySettings = field(default_factory=DeploySettings)
     # `NAME=value` for each setting that was not read from the file: what a next command must repeat.
     typed: tuple[str, ...] = ()
+    # The settings file, if one was read.
+    config: Path | None = None

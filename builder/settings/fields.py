@@ -11,6 +11,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from torchcrate.builder.nesting import MAX_DEPTH, written_size
+
 MAX_SIDE = 4096
 
 
@@ -95,6 +97,8 @@ def _json_object(value: object) -> dict[str, Any]:
         raise ValueError(f"It is not JSON ({error}). {remedy}") from None
     if not isinstance(parsed, dict):
         raise ValueError(remedy)
+    if written_size(parsed) == math.inf:
+        raise ValueError(f"It is nested more than {MAX_DEPTH} deep. {remedy}")
     return parsed
 
 

@@ -1,24 +1,44 @@
 """Reading `torchcrate.yaml`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from torchcrate.builder.errors import InputError
+from torchcrate.builder.nesting import MAX_DEPTH, written_size
 from torchcrate.builder.text import read_text
+
+MAX_FILE_BYTES = 256 << 10
+MAX_WRITTEN_SIZE = 1 << 20
+
+
+def refuse_oversized(what: str, size: float) -> None:
+    """`size` is from `written_size`."""
+    if size == math.inf:
+        raise InputError(
+            f"{what} contains itself, or is nested more than {MAX_DEPTH} deep.", "Give plainer values."
+        )
+    if size > MAX_WRITTEN_SIZE:
+        raise InputError(
+            f"{what} is larger than the limit of {MAX_WRITTEN_SIZE >> 20} MiB "
+            "once its aliases and repeated values are written out.",
+            "Keep large data in a file of its own, and give the factory its path.",
+        )
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
     """Scalars stay text, as from a flag: YAML alone would read `tag: 1.10` as 1.1 and `010` as 8."""
     loader = None
     try:
-        loader = yaml.SafeLoader(read_text(path))
+        loader = yaml.SafeLoader(read_text(path, MAX_FILE_BYTES))
         document = loader.get_single_node()
         if document is None:
             return {}
         if not isinstance(document, yaml.MappingNode):
             raise InputError(f"{path} is not a list of settings.", "Write one a line, as `model: resnet50`.")
+        refuse_oversized(str(path), written_size(document, _content))
         values: dict[str, Any] = {}
         for key, node in document.value:
             if (name := str(key.value)) in values:
@@ -37,6 +57,10 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     finally:
         if loader:
             loader.dispose()
+
+
+def _content(item: Any) -> Any:
+    return item.value if isinstance(item, yaml.Node) else item
 
 
 def _as_text(node: yaml.Node) -> Any:

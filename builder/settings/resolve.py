@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -13,16 +14,21 @@ from pydantic.fields import FieldInfo
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, did_you_mean
+from torchcrate.builder.nesting import written_size
 from torchcrate.builder.process import redact
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import PREFIXED, Group
-from torchcrate.builder.settings.file import read_settings_file
+from torchcrate.builder.settings.file import read_settings_file, refuse_oversized
 
 DEFAULT_FILE = Path("torchcrate.yaml")
 GROUPS: dict[str, type[Group]] = {
-    name: kind for name, kind in get_type_hints(Settings).items() if name != "typed"
+    name: kind for name, kind in get_type_hints(Settings).items() if name not in ("typed", "config")
 }
 MATRIX = ("model", "image_size", "batch_size", "precision", "device", "format")
+MAX_VARIANTS = 1024
+# Each variant holds its own copy of the settings.
+_MAX_MATRIX_SIZE = 16 << 20
+_SHOWN = 500
 _ALIASES = {"model_name": "model"}
 
 
@@ -37,6 +43,11 @@ class Given:
         if isinstance(self.value, list | tuple):
             return ",".join(map(str, self.value))
         return json.dumps(self.value, default=str) if isinstance(self.value, dict) else str(self.value)
+
+    @property
+    def shown(self) -> str:
+        text = redact(self.text)
+        return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
 
 
 @cache
@@ -61,21 +72,23 @@ def resolve(
         if not present:
             continue
         given[key] = winner = present[0]
-        progress.note("%s=%s (%s)", key.upper(), redact(winner.text), winner.origin)
+        progress.note("%s=%s (%s)", key.upper(), winner.shown, winner.origin)
         if winner.origin == "variable" and present[-1].from_file and present[-1].text != winner.text:
             progress.warn(
-                "The variable %s overrides `%s: %s` in %s.", key.upper(), key, redact(present[-1].text), file
+                "The variable %s overrides `%s: %s` in %s.", key.upper(), key, present[-1].shown, file
             )
     variants = {}
     for combination in _combinations(given):
         settings = _validated(groups, combination)
-        variants[repr(settings.model)] = settings
+        variants[repr(settings.model)] = replace(settings, config=file)
     return list(variants.values())
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> Settings:
     """For the Python API: keyword arguments alone, with no file, environment or matrix."""
     _refuse_unknown(keywords, "argument")
+    for key, value in keywords.items():
+        refuse_oversized(f"The argument {key}", written_size(value))
     return _validated(GROUPS, {k: Given(v, "argument") for k, v in keywords.items() if v is not None})
 
 
@@ -121,6 +134,18 @@ def _refuse_unknown(keys: Iterable[str], what: str) -> None:
 
 def _combinations(given: dict[str, Given]) -> Iterator[dict[str, Given]]:
     axes = {key: _alternatives(key, given[key]) for key in MATRIX if key in given}
+    count = math.prod(map(len, axes.values()))
+    remedy = "Give fewer values, or split them over several runs."
+    if count > MAX_VARIANTS:
+        sides = " x ".join(f"{len(values)} {key.upper()}" for key, values in axes.items() if len(values) > 1)
+        raise InputError(
+            f"The matrix has {count} variants ({sides}), and the limit is {MAX_VARIANTS}.", remedy
+        )
+    if count * written_size([found.value for found in given.values()]) > _MAX_MATRIX_SIZE:
+        raise InputError(
+            f"The settings of {count} variants are larger than the limit of {_MAX_MATRIX_SIZE >> 20} MiB.",
+            remedy,
+        )
     for chosen in itertools.product(*axes.values()):
         yield given | dict(zip(axes, chosen, strict=True))
 
@@ -133,7 +158,8 @@ def _alternatives(key: str, given: Given) -> list[Given]:
         values = [values] if is_path else [part for part in values.split(",") if part.strip()]
     if not isinstance(values, list) or not values:
         return [given]
-    return [_trimmed(Given(value, given.origin, given.from_file)) for value in values]
+    alternatives = (_trimmed(Given(value, given.origin, given.from_file)) for value in values)
+    return list({repr(each.value): each for each in alternatives}.values())
 
 
 def _exists(path: str) -> bool:
@@ -153,7 +179,7 @@ def _validated(groups: Iterable[str], given: dict[str, Given]) -> Settings:
             for error in invalid.errors():
                 remedy = error["msg"].removeprefix("Value error, ")
                 found = given.get(key := str(error["loc"][0]) if error["loc"] else "")
-                setting = f"{key.upper()}={redact(found.text)!r} ({found.origin}): " if found else ""
+                setting = f"{key.upper()}={found.shown!r} ({found.origin}): " if found else ""
                 problems[setting + remedy] = None
     if problems:
         raise InputError("\n".join(problems))

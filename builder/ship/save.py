@@ -1,13 +1,17 @@
 """Writing an image to an archive, for `docker load`, `kind load image-archive` and air-gapped sites."""
 
+import json
 import os
+import tarfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, ownership, progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import engine
 from torchcrate.builder.image.archive import docker_archive
+from torchcrate.builder.image.facts import MODEL_LABEL
 from torchcrate.builder.image.result import Image
 
 
@@ -19,6 +23,29 @@ def check_destination(path: Path) -> None:
     folder = next(place for place in places if place.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write {path}: {folder} is not a writable folder.", "Give another path.")
+
+
+def refuse_other_file(path: Path) -> None:
+    """For a name that the user did not choose."""
+    if os.path.lexists(path) and not _is_our_archive(path):
+        raise ownership.not_ours(path, "ARCHIVE")
+
+
+def _is_our_archive(path: Path) -> bool:
+    """One image, with torchcrate's label."""
+
+    def read(name: str) -> Any:
+        file = archive.extractfile(name)
+        return file and json.load(file)
+
+    if not path.is_file():
+        return False
+    try:
+        with tarfile.open(path, "r:") as archive:
+            [manifest] = read("manifest.json")
+            return MODEL_LABEL in read(manifest["Config"])["config"]["Labels"]
+    except (tarfile.TarError, ValueError, KeyError, TypeError):
+        return False
 
 
 def write(image: Image, path: Path) -> None:

@@ -103,7 +103,7 @@ def test_factory_arguments_keep_their_types(read):
         ("model: a\n\tbatch_size: 2", "line 2"),
         ("model: caf\xe9".encode("cp1252"), "not in UTF-8"),
         ("model: a".encode("utf-16-le"), "UTF-16"),
-        ("model: &a [*a]", "not valid YAML"),
+        ("model: &a [*a]", "contains itself"),
     ],
 )
 def test_a_bad_file_names_the_cause(read, text, cause):

@@ -67,6 +67,8 @@ def test_without_matplotlib_the_json_is_written_and_no_old_plot_stays(tmp_path, 
     folder = tmp_path / "m_tune_224"
     folder.mkdir()
     (folder / "tune.png").touch()
+    earlier = {"max_latency_ms": 50, "trials": [], "json": "tune.json", "plot": "tune.png"}
+    (folder / "tune.json").write_text(json.dumps(earlier))
     details = findings.write(Tuning("m", "224", "cpu", 50, TRIALS), tmp_path)
     assert json.loads((folder / "tune.json").read_text()) == details
     assert details["plot"] is None

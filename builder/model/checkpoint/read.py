@@ -16,6 +16,7 @@ from torchcrate.builder.model.checkpoint.kinds import kind_of, script_code
 from torchcrate.builder.model.checkpoint.unpickle import unpickle
 
 _MAX_DEPTH = 8
+_MAX_REPEATED_ENTRIES = 200_000
 _CLASS_KEYS = {"classes", "class_names", "class_to_idx", "idx_to_class", "label2id", "id2label"}
 
 
@@ -36,8 +37,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path, allow_code: bool = False) -> Checkpoint:
-    checkpoint = Checkpoint()
-    _collect(_content(path, allow_code), "", checkpoint, 0)
+    checkpoint = _collect(_content(path, allow_code), path)
     if not checkpoint.tensors:
         raise InputError(f"{path} holds no weights.", "Save the model's state_dict() in it.")
     return checkpoint
@@ -114,24 +114,45 @@ def onnx_tensors(path: Path) -> dict[str, Tensor]:
     return {item.name: torch.tensor(onnx.numpy_helper.to_array(item)) for item in graph.initializer}
 
 
-def _collect(value: Any, holder: str, checkpoint: Checkpoint, depth: int) -> None:
-    if isinstance(value, nn.Module):
-        value = value.state_dict()
-    if isinstance(value, list | tuple):
-        value = dict(enumerate(value))
-    if not isinstance(value, Mapping) or depth > _MAX_DEPTH:
-        return
-    for module, version in getattr(value, "_metadata", {}).items():
-        checkpoint.versions[_uncompiled(f"{holder}{module}." if module else holder)] = version
-    for key, item in value.items():
-        name = _uncompiled(f"{holder}{key}")
-        if isinstance(item, Tensor):
-            checkpoint.tensors[name] = item.detach()
-            checkpoint.holders[name] = holder
-        elif str(key).lower() in _CLASS_KEYS:
-            checkpoint.class_lists.append(item)
-        else:
-            _collect(item, f"{name}.", checkpoint, depth + 1)
+def _collect(content: Any, path: Path) -> Checkpoint:
+    """A pickle can name one container many times, or inside itself, and each time gives other names."""
+    checkpoint = Checkpoint()
+    # Whether each container held anything. It is kept too, so that no other gets its id.
+    seen: dict[tuple[int, int], tuple[bool, Any]] = {}
+    repeated = 0
+
+    def visit(value: Any, holder: str, depth: int) -> bool:
+        nonlocal repeated
+        if not isinstance(value, nn.Module | list | tuple | Mapping) or depth > _MAX_DEPTH:
+            return False
+        earlier = seen.get((id(value), depth))
+        if earlier and not earlier[0]:
+            return False
+        entries = value.state_dict() if isinstance(value, nn.Module) else value
+        if earlier and (repeated := repeated + len(entries)) > _MAX_REPEATED_ENTRIES:
+            raise InputError(
+                f"{path} repeats its lists and dicts past the limit of {_MAX_REPEATED_ENTRIES:,} entries.",
+                "Save only the model's state_dict() in it.",
+            )
+        for module, version in getattr(entries, "_metadata", {}).items():
+            checkpoint.versions[_uncompiled(f"{holder}{module}." if module else holder)] = version
+        found = False
+        for key, item in entries.items() if isinstance(entries, Mapping) else enumerate(entries):
+            name = _uncompiled(f"{holder}{key}")
+            if isinstance(item, Tensor):
+                checkpoint.tensors[name] = item.detach()
+                checkpoint.holders[name] = holder
+            elif str(key).lower() in _CLASS_KEYS:
+                checkpoint.class_lists.append(item)
+            elif not visit(item, f"{name}.", depth + 1):
+                continue
+            found = True
+        seen[id(value), depth] = found, value
+        return found
+
+    visit(content, "", 0)
+    checkpoint.class_lists = list({id(each): each for each in checkpoint.class_lists}.values())
+    return checkpoint
 
 
 def _uncompiled(name: str) -> str:
