@@ -49,6 +49,7 @@ def examine(settings: ImageSettings) -> Iterator[Finding]:
 def _platform(engine: Engine, settings: ImageSettings) -> Finding:
     """Run the base, if the engine has it or if only a run can show that emulation works."""
     foreign = engine.platform != settings.platform
+    engine = engine.targeting(settings.platform)
     try:
         choice = base.choose(engine, settings) if foreign else base.present(engine, settings)
         if not engine.find(choice.reference):
@@ -107,4 +108,5 @@ def _disks(engine: Engine | None) -> Iterator[Finding]:
         if free >= needed:
             yield Finding("disk", "ok", detail)
         else:
-            yield Finding("disk", "warning", detail, "Run `torchcrate clean`, or move TORCHCRATE_CACHE.")
+            otherwise = "move TORCHCRATE_CACHE" if path == existing else "give the engine a larger disk"
+            yield Finding("disk", "warning", detail, f"Run `torchcrate clean`, or {otherwise}.")

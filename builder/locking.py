@@ -25,16 +25,19 @@ def lock(variants: Sequence[Settings]) -> Lock:
         if source := re.fullmatch(r"hf:(.+)@([0-9a-f]{40})", folder.info.weights.source):
             new.weights[source[1]] = source[2]
         engine = connect()
-        key = base_key(settings.image)
-        new.bases[key] = choice = base.choose(engine, settings.image, new.bases.get(key), refresh)
+        image = build.under_lock(folder, settings.image, old)
+        key = base_key(image)
+        if key not in new.bases:
+            base.look_up_again(engine, image)
+        new.bases[key] = choice = base.choose(engine, image, new.bases.get(key), refresh)
         if not choice.digest:
             progress.warn(
                 "The base %s is in no registry: other machines can check it, but not fetch it. "
                 "To share it, push it and set BASE_IMAGE.",
                 choice.name,
             )
-        stage = build.base_stage(engine, build.render(folder, settings.image, choice, engine), settings.image)
-        needs = build.needs_of(folder, settings.image, stage.python)
+        stage = build.base_stage(engine, build.render(folder, image, choice, engine), image)
+        needs = build.needs_of(folder, image, stage.python)
         if str(needs) not in new.runtimes:
             new.runtimes[str(needs)] = wheels.resolve(needs, refresh)
     merged = Lock(old.bases | new.bases, old.runtimes | new.runtimes, old.weights | new.weights)

@@ -11,7 +11,7 @@ from pathlib import Path
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.image import tar
-from torchcrate.builder.image.engine import Engine, asking
+from torchcrate.builder.image.engine import Engine
 from torchcrate.builder.image.layers import layer_at, write_hashed
 from torchcrate.builder.image.result import Content
 
@@ -41,15 +41,15 @@ def saved(engine: Engine, image_id: str) -> Content:
         cache.require_space(folder, 2 * engine.get(image_id)["Size"], "a copy of the base")
         archive = folder / "saved.tar"
         with progress.step("Reading the base's layers"):
-            with asking("save the base"), archive.open("wb") as file:
-                file.writelines(engine.client.api.get_image(image_id))
+            with archive.open("wb") as file:
+                file.writelines(engine.save(image_id))
             try:
                 _unpack(archive, folder)
             except (tarfile.TarError, KeyError, ValueError, EOFError) as error:
                 raise UnreadableArchive(f"its archive of the base cannot be read ({error})") from error
         archive.unlink()
 
-    folder = cache.entry("layers", cache.key_of("saved", image_id), fill)
+    folder = cache.entry("layers", cache.key_of("saved", image_id, engine.target), fill)
     config = (folder / "config.json").read_bytes()
     count = len(json.loads(config)["rootfs"]["diff_ids"])
     return Content(config, tuple(layer_at("base", folder / f"{number}.tar") for number in range(count)))

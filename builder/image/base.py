@@ -64,11 +64,17 @@ def _remembered(settings: ImageSettings) -> Choice | None:
 
 def _describe(engine: Engine, name: str, settings: ImageSettings) -> Choice | None:
     """What the engine holds under `name`, if that is for the right platform."""
-    image = engine.find(name)
+    image = engine.targeting(settings.platform).find(name)
     if image is None or platform_of(image) != settings.platform:
         return None
     layers = cache.key_of(image["RootFS"]["Layers"])
-    digest = Reference.parse(name).digest or _digest(image, wanted(settings))
+    digest = Reference.parse(name).digest
+    if (
+        not digest
+        and (listed := _digest(image, wanted(settings)))
+        and _is_published(engine, settings, listed)
+    ):
+        digest = listed
     if labels_of(image).get(BASE_LABEL) == "bootstrapped":
         return Choice(settings.base_image or name, "bootstrapped", digest, layers)
     return (
@@ -84,6 +90,32 @@ def _digest(image: dict[str, Any], name: str) -> str | None:
         text for text in image.get("RepoDigests") or [] if "<none>" not in text and short(text) == short(name)
     ]
     return Reference.parse(digests[0]).digest if digests else None
+
+
+def _published_key(settings: ImageSettings, digest: str) -> str:
+    return cache.key_of("published", wanted(settings), digest)
+
+
+def _is_published(engine: Engine, settings: ImageSettings, digest: str, ask_again: bool = False) -> bool:
+    """The containerd store gives a digest also to an image that was built or loaded here.
+
+    So its registry is asked, once: a warm build needs no network.
+    """
+    name = settings.base_image
+    if not name or Reference.parse(name).digest or not engine.has_containerd_store:
+        return True
+    known = cache.recall("choices", key := _published_key(settings, digest))
+    if known is None or (ask_again and not known["published"]):
+        known = {"published": engine.in_registry(f"{Reference.parse(name).name}@{digest}")}
+        cache.remember("choices", key, known)
+    return bool(known["published"])
+
+
+def look_up_again(engine: Engine, settings: ImageSettings) -> None:
+    """A base that was in no registry may have been pushed or pulled since."""
+    image = engine.find(settings.base_image) if settings.base_image else None
+    if image and (digest := _digest(image, wanted(settings))):
+        _is_published(engine, settings, digest, ask_again=True)
 
 
 def present(engine: Engine | None, settings: ImageSettings, pinned: Choice | None = None) -> Choice:
@@ -110,8 +142,10 @@ def choose(
 def pull(engine: Engine, settings: ImageSettings, name: str, keep: bool = True) -> Choice:
     with progress.step(f"Pulling {name}"):
         engine.pull(Reference.parse(name), settings.platform)
+    if digest := Reference.parse(name).digest or _digest(engine.get(name), name):
+        cache.remember("choices", _published_key(settings, digest), {"published": True})
     if (choice := _describe(engine, name, settings)) is None:
-        # The containerd store keeps all platforms under one name, and describes its own.
+        # Before Docker 28.1, the containerd store describes only its own platform's part of an image.
         raise InputError(
             f"The engine's {name} is not an image for {settings.platform}.",
             f"Check BASE_IMAGE and PLATFORM. If it was pulled for two platforms, run `docker rmi {name}`.",

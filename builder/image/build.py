@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import archive, base, contents, direct, dockerfile, probe, records, wheels
-from torchcrate.builder.image.cuda import torch_build
+from torchcrate.builder.image.cuda import index_default, torch_build
 from torchcrate.builder.image.dockerfile import Dockerfile, instructions
 from torchcrate.builder.image.engine import Engine
 from torchcrate.builder.image.indexes import Indexes, Target
@@ -37,6 +37,7 @@ class Built:
 def render(
     folder: ModelFolder, settings: ImageSettings, choice: base.Choice, engine: Engine | None
 ) -> Rendered:
+    engine = engine and engine.targeting(settings.platform)
     if engine and (held := engine.find(choice.reference)):
         install_python = not probe.has_python(engine, held["Id"])
     else:
@@ -47,6 +48,7 @@ def render(
 
 def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> Base:
     """Build the template's `base` stage. One that only names its image needs no build."""
+    engine = engine.targeting(settings.platform)
     head, _ = rendered.dockerfile.split()
     lines = instructions(head.text)
     stage_id = str(engine.get(rendered.plan.base)["Id"])
@@ -74,15 +76,34 @@ def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> wheel
     return wheels.Needs(packages, Target(settings.platform, python), indexes)
 
 
+def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> ImageSettings:
+    """A lock file that pins the default CUDA build holds on every machine, whichever torch it has."""
+    if not lock or settings.cuda or folder.info.device != "gpu":
+        return settings
+    installed = torch_build("gpu", settings).cuda
+    default = settings.model_copy(update={"cuda": index_default()})
+    pinned = any(str(needs_of(folder, default, python)) in lock.runtimes for python in probe.PYTHONS)
+    if installed == default.cuda or not pinned:
+        return settings
+    progress.note(
+        "The lock file pins CUDA %s. For the installed torch's, set CUDA=%s and run `torchcrate lock`.",
+        default.cuda,
+        installed,
+    )
+    return default
+
+
 def runtime_layers(
     folder: ModelFolder, settings: ImageSettings, lock: Lock | None, stage: tuple[Engine, Base] | None
 ) -> tuple[tuple[Wheel, ...], tuple[Layer, ...]]:
     needs = needs_of(folder, settings, stage[1].python if stage else base.python_version(settings))
     chosen = lock.runtime(needs) if lock else wheels.resolve(needs, settings.refresh)
+    stage = stage and (stage[0].targeting(settings.platform), stage[1])
     return chosen, contents.write_layers(folder, chosen, needs, stage)
 
 
 def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> Built:
+    engine, settings = engine.targeting(settings.platform), under_lock(folder, settings, lock)
     choice = base.choose(engine, settings, lock.base(settings) if lock else None, settings.refresh)
     rendered = render(folder, settings, choice, engine)
     stage = base_stage(engine, rendered, settings)
@@ -128,7 +149,7 @@ def _has_base_stage(head: Dockerfile) -> bool:
 
 
 def _cached_image(engine: Engine, inputs: object, make: Callable[[], str], fresh: bool = False) -> str:
-    key = cache.key_of(inputs, engine.product, engine.has_classic_store)
+    key = cache.key_of(inputs, engine.product, engine.has_classic_store, engine.target)
 
     def existing() -> str | None:
         known = cache.recall("builds", key)

@@ -89,8 +89,13 @@ def created(engine: Engine, image: str, **options: Any) -> Iterator[Container]:
     """A container that is removed afterwards."""
     # Some engines keep no readable log by default, and the log is the result.
     log = LogConfig(type="json-file", config={"max-size": "50m"})
+    if options.get("device_requests") and engine.has_selinux:
+        # SELinux's policy for containers denies them the GPU's device files.
+        options["security_opt"] = [*options.get("security_opt", []), "label=disable"]
     with asking("create a container"):
-        container = engine.client.containers.create(image, labels=owner_labels(), log_config=log, **options)
+        container = engine.client.containers.create(
+            image, platform=engine.target, labels=owner_labels(), log_config=log, **options
+        )
     try:
         yield container
     finally:

@@ -24,14 +24,29 @@ class TorchBuild:
     gpus: str | None = None
 
 
+def _series() -> str:
+    return ".".join(metadata.version("torch").split(".")[:2])
+
+
+def _dotted(cuda: str) -> str:
+    digits = cuda.removeprefix("cu").replace(".", "")
+    return f"{digits[:2]}.{digits[2:]}"
+
+
+def index_default() -> str | None:
+    """The CUDA version of the installed torch's release in the default index."""
+    known = _TABLE["torch"].get(_series())
+    return str(known["default"]) if known else None
+
+
 def torch_build(device: Target, settings: ImageSettings) -> TorchBuild:
     """For the installed torch, which exports the model. Refuses a pair that PyTorch does not publish."""
-    wanted = settings.cuda and settings.cuda.removeprefix("cu").replace(".", "")
+    wanted = settings.cuda and _dotted(settings.cuda)
     if device == "cpu":
         if wanted:
             raise InputError(f"CUDA={settings.cuda} has no use with DEVICE=cpu.", "Leave out one of the two.")
         return TorchBuild("cpu")
-    series = ".".join(metadata.version("torch").split(".")[:2])
+    series = _series()
     if series not in _TABLE["torch"]:
         if wanted:
             raise InputError(
@@ -40,7 +55,9 @@ def torch_build(device: Target, settings: ImageSettings) -> TorchBuild:
             )
         return TorchBuild(None)
     known = _TABLE["torch"][series]
-    cuda = f"{wanted[:2]}.{wanted[2:]}" if wanted else known["default"]
+    # Whoever installed 2.14.1+cu126 most likely has a driver or a GPU that needs it.
+    installed = _dotted(metadata.version("torch").partition("+")[2])
+    cuda = wanted or (installed if installed in known["variants"] else known["default"])
     if cuda not in known["variants"]:
         others = [name for name, row in _TABLE["torch"].items() if cuda in row["variants"]]
         raise InputError(

@@ -60,6 +60,12 @@ def assemble(plan: Plan, base: Content, layers: Sequence[Layer]) -> Content:
 
 def load(engine: Engine, content: Content, base_id: str) -> str:
     """Load the image untagged, and give its ID."""
+    if engine.has_containerd_store:
+        # It must be sent every layer. It keeps a new one as a tar and unpacked, and drops each of the
+        # others once it has read it. A pulled base's layers are new to it: it holds them compressed.
+        known = _known_layers(engine, content)
+        sizes = [layer.size for layer in content.layers]
+        return _send(engine, content, 0, 2 * sum(sizes[known:]) + max(sizes[:known], default=0))
     if engine.has_classic_store and (known := _known_layers(engine, content, base_id)):
         try:
             return _send(engine, content, known)
@@ -72,22 +78,22 @@ def load(engine: Engine, content: Content, base_id: str) -> str:
     return _send(engine, content, 0)
 
 
-def _send(engine: Engine, content: Content, skip: int) -> str:
+def _send(engine: Engine, content: Content, skip: int, space: int | None = None) -> str:
     size = sum(layer.size for layer in content.layers[skip:])
     # The engine holds the archive and the unpacked layers at once.
-    engine.require_space(2 * size)
+    engine.require_space(space or 2 * size)
     title = f"Loading {len(content.layers) - skip} of {len(content.layers)} layers into the engine"
     with progress.step(title, size) as step:
         return engine.load(counted(docker_archive(content, skip=skip), step))
 
 
-def _known_layers(engine: Engine, content: Content, base_id: str) -> int:
-    """How many of the lowest layers the engine has, in this order."""
+def _known_layers(engine: Engine, content: Content, *others: str) -> int:
+    """How many of the lowest layers the engine has, in this order, in a model's image or in `others`."""
     with asking("list its images"):
         siblings = engine.client.api.images(quiet=True, filters={"label": MODEL_LABEL})
     wanted = [layer.diff_id for layer in content.layers]
     best = 0
-    for image in filter(None, map(engine.find, [base_id, *siblings])):
+    for image in filter(None, map(engine.find, [*others, *siblings])):
         held = image["RootFS"]["Layers"]
         while best < len(wanted) and held[: best + 1] == wanted[: best + 1]:
             best += 1

@@ -1,5 +1,6 @@
 """Docker or Podman, through the Docker SDK, with failures that name their cause."""
 
+import copy
 import os
 import re
 import shutil
@@ -7,16 +8,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Self, cast
 
 import docker
 import requests
 import urllib3
-from docker.errors import APIError, DockerException, NotFound, StreamParseError
+from docker.errors import (
+    APIError,
+    DockerException,
+    NotFound,
+    StreamParseError,
+)
 from docker.types import DeviceRequest
+from docker.utils import version_gte
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import StepError
+from torchcrate.builder.image import containerd_store
 from torchcrate.builder.reference import Reference
 
 # A load answers only after the engine has unpacked gigabytes.
@@ -114,6 +122,21 @@ def follow(events: Iterable[dict[str, Any]], action: str) -> str:
 class Engine:
     def __init__(self, client: docker.DockerClient) -> None:
         self.client = client
+        # The platform to ask for, where one image can hold several.
+        self.target: str | None = None
+
+    def targeting(self, platform: str) -> Self:
+        """This engine, made to inspect, save and run an image's part for `platform`.
+
+        The containerd store keeps all platforms under one name and one ID, and prefers its own.
+        It can be asked for another from Docker 28.1.
+        """
+        version = self.client.api.api_version
+        if not (self.has_containerd_store and version_gte(version, containerd_store.PLATFORM_API)):
+            return self
+        aimed = copy.copy(self)
+        aimed.target = platform
+        return aimed
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -134,9 +157,15 @@ class Engine:
     @property
     def has_classic_store(self) -> bool:
         """Only Docker's classic store loads an archive that leaves out the layers it already has."""
-        return not self.is_podman and all(
-            key != "driver-type" for key, _ in self.info.get("DriverStatus") or []
-        )
+        return not self.is_podman and not self.has_containerd_store
+
+    @property
+    def has_containerd_store(self) -> bool:
+        return any(key == "driver-type" for key, _ in self.info.get("DriverStatus") or [])
+
+    @property
+    def has_selinux(self) -> bool:
+        return "name=selinux" in (self.info.get("SecurityOptions") or [])
 
     @property
     def platform(self) -> str:
@@ -146,7 +175,8 @@ class Engine:
     @property
     def data_folder(self) -> Path | None:
         """Where images are stored, if that is on this machine."""
-        path = Path(self.info.get("DockerRootDir") or "")
+        docker_root = self.info.get("DockerRootDir") or ""
+        path = Path(containerd_store.folder(self.info) if self.has_containerd_store else docker_root)
         local = self.client.api.base_url == "http+docker://localhost"
         return path if local and path.is_absolute() and os.access(path, os.F_OK) else None
 
@@ -171,9 +201,33 @@ class Engine:
     def find(self, image: str) -> dict[str, Any] | None:
         with asking(f"inspect {image}"):
             try:
-                return dict(self.client.api.inspect_image(image))
+                found = dict(self.client.api.inspect_image(image))
+                if not self.target:
+                    return found
+                part = containerd_store.get_for(self.client.api, image, "json", self.target).json()
+                # The part has an ID of its own, by which the engine cannot find it again.
+                return {**part, "Id": found["Id"]}
             except NotFound:
                 return None
+
+    def save(self, image: str) -> Iterator[bytes]:
+        with asking(f"save {image}"):
+            if self.target:
+                yield from containerd_store.get_for(self.client.api, image, "get", self.target).iter_content(
+                    2**21
+                )
+            else:
+                yield from self.client.api.get_image(image)
+
+    def in_registry(self, image: str) -> bool:
+        """Whether the engine, with the user's login, finds `image` in its registry."""
+        with asking(f"look up {image}"):
+            try:
+                self.client.api.inspect_distribution(image)
+            except DockerException as error:
+                progress.log.debug("%s", error)
+                return False
+        return True
 
     def get(self, image: str) -> dict[str, Any]:
         if (found := self.find(image)) is None:

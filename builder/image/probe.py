@@ -11,7 +11,7 @@ from torchcrate.builder.image.engine import Engine
 from torchcrate.builder.image.indexes import GLIBC_MINOR
 from torchcrate.builder.image.result import Base, SystemPackage
 
-_PYTHONS = ("3.11", "3.12", "3.13")
+PYTHONS = ("3.11", "3.12", "3.13")
 _SCRIPT = r"""
 echo "python $(python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null)"
 echo "libc $(getconf GNU_LIBC_VERSION 2>/dev/null)"
@@ -27,7 +27,7 @@ EMULATION_REMEDY = (
 
 
 def _probe(engine: Engine, image_id: str) -> dict[str, Any]:
-    key = cache.key_of(image_id, _SCRIPT)
+    key = cache.key_of(image_id, engine.target, _SCRIPT)
     if known := cache.recall("probes", key):
         return dict(known)
     try:
@@ -63,10 +63,10 @@ def describe(engine: Engine, choice: Choice, stage_id: str) -> Base:
         raise InputError(
             f"BASE_IMAGE={choice.name} has {has}; the wheels need glibc 2.{GLIBC_MINOR}.", remedy
         )
-    if found["python"] not in _PYTHONS:
+    if found["python"] not in PYTHONS:
         has = f"Python {found['python']}" if found["python"] else "no python3"
         raise InputError(
-            f"BASE_IMAGE={choice.name} has {has}; the runtime needs {', '.join(_PYTHONS)}.", remedy
+            f"BASE_IMAGE={choice.name} has {has}; the runtime needs {', '.join(PYTHONS)}.", remedy
         )
     packages = tuple(SystemPackage(*package) for package in found["installed"])
     return Base(

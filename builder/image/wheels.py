@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from torchcrate.builder import cache, process, progress
 from torchcrate.builder.errors import StepError
+from torchcrate.builder.image.cuda import index_default
 from torchcrate.builder.image.indexes import Indexes, Offer, Target, offers
 from torchcrate.builder.image.result import Wheel
 
@@ -126,7 +127,7 @@ def _unresolved(error: StepError, variant: str | None) -> StepError:
     alternatives = (
         "use FORMAT=onnx, which needs no torch; or run a DEVICE=gpu image with TORCHCRATE_DEVICE=cpu"
         if variant == "cpu"
-        else "or leave CUDA out for the default build"
+        else f"or set CUDA={index_default()} for the default index's build"
     )
     return StepError(
         f"torch's {variant} wheels come from PyTorch's own index, which is out of reach or lacks them. "

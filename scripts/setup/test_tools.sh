@@ -5,7 +5,7 @@ set -euo pipefail
 PATH=$PWD/.venv/tools/bin:$PATH
 
 missing=()
-for pair in docker-registry skopeo htpasswd:apache2-utils chromium podman runc mmdebstrap openssl git; do
+for pair in docker-registry skopeo htpasswd:apache2-utils ip:iproute2 chromium podman runc mmdebstrap openssl git; do
     command -v "${pair%:*}" >/dev/null || PATH=/usr/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 if ! command -v docker >/dev/null; then
@@ -28,4 +28,25 @@ if ! command -v cosign >/dev/null; then
     else
         echo "warning: this system has no cosign package and no micromamba, so the signing tests are skipped."
     fi
+fi
+
+# The containerd store's tests need Docker 28.1 or later. Its programs are unpacked, not installed.
+unpack_newer_docker() (
+    work=$(mktemp -d) && trap 'rm -rf "$work"' EXIT
+    mkdir -p "$work/lists/partial" "$work/cache"
+    keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    echo "deb [signed-by=$keyring] http://deb.debian.org/debian sid main" >"$work/sources.list"
+    own=(-o "Dir::Etc::SourceList=$work/sources.list" -o "Dir::Etc::SourceParts=$work/none"
+        -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache")
+    cd "$work" && quietly apt-get "${own[@]}" update &&
+        quietly apt-get "${own[@]}" download docker.io/sid containerd/sid || exit 1
+    for package in *.deb; do dpkg --extract "$package" root || exit 1; done
+    quietly root/usr/sbin/dockerd --version && quietly root/usr/bin/containerd --version &&
+        mkdir programs && mv root/usr/bin/* root/usr/sbin/* programs && mv programs "$1"
+)
+
+if can_install && [ ! -d .venv/newer-docker ]; then
+    echo "Unpacking Debian unstable's Docker into .venv/newer-docker."
+    unpack_newer_docker "$PWD/.venv/newer-docker" ||
+        echo "warning: that Docker is out of reach or does not run here, so the containerd store's tests are skipped."
 fi

@@ -155,6 +155,10 @@ def test_unpacking_keeps_libraries_and_drops_what_only_compiles(tmp_path):
     [
         ("2.14.1", {}, None, 580),
         ("2.14.1+cu126", {"cuda": "13.0"}, None, 580),
+        ("2.14.1+cu126", {}, "cu126", 525),
+        ("2.9.1+cu130", {}, "cu130", 580),
+        ("2.14.1+cu130", {}, None, 580),
+        ("2.14.1+cpu", {}, None, 580),
         ("2.14.1", {"cuda": "12.6"}, "cu126", 525),
         ("2.9.1", {"cuda": "cu130"}, "cu130", 580),
         ("2.9.1", {"platform": "arm64"}, "cu128", 525),

@@ -114,14 +114,19 @@ def _private(command_for):
         shutil.rmtree(folder)
 
 
-def private_docker():
-    """TEST_DOCKERD names another dockerd, and TEST_DOCKERD_CONFIG its daemon.json, to try other versions."""
+def private_docker(programs=None, config=None):
+    """TEST_DOCKERD names another dockerd, and TEST_DOCKERD_CONFIG its daemon.json, to try other versions.
+
+    `programs` is a folder with a dockerd and the containerd that it starts.
+    """
 
     def command(folder):
-        (folder / "daemon.json").write_text(os.environ.get("TEST_DOCKERD_CONFIG", "{}"))
+        (folder / "daemon.json").write_text(config or os.environ.get("TEST_DOCKERD_CONFIG", "{}"))
         dockerd = os.environ.get("TEST_DOCKERD") or shutil.which(
             "dockerd", path=f"{os.environ['PATH']}:/usr/sbin"
         )
+        if programs:
+            dockerd = f"{programs}/dockerd"
         return [
             *(dockerd, f"--host=unix://{folder}/sock", f"--config-file={folder}/daemon.json"),
             *(f"--data-root={folder}/data", f"--exec-root={folder}/run", f"--pidfile={folder}/pid"),
@@ -135,7 +140,14 @@ def private_docker():
         ]
 
     # With no bridge of its own, dockerd deletes docker0; in a network namespace it finds none.
-    return _private(lambda folder: ["unshare", "--net", *command(folder)])
+    start = ["unshare", "--net"]
+    if programs:
+        # It would keep its images in the machine's own containerd, if it saw that.
+        hide = "mkdir -p /run/containerd && mount -t tmpfs none /run/containerd"
+        script = f'{hide} && ip link set lo up && exec "$@"'
+        path = f"PATH={programs}:{os.environ['PATH']}:/usr/sbin"
+        start = ["env", path, *start, "--mount", "sh", "-c", script, "sh"]
+    return _private(lambda folder: [*start, *command(folder)])
 
 
 def private_podman():
