@@ -7,7 +7,7 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.model import formats, sources
 from torchcrate.builder.model.naming import model_name
 from torchcrate.builder.model.result import Export
+from torchcrate.builder.model.sources.identity import runs_user_code
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.preprocessing.errors import PictureError
 from torchcrate.serving.folder import ModelFolder
@@ -34,38 +35,37 @@ _PACKAGES = ("torch", "torchvision", "numpy", "pillow")
 
 
 def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> Export:
-    """Load, convert and verify MODEL, unless the cache has it. `revisions` pins Hugging Face repositories."""
+    """Load, convert and verify MODEL, unless the cache has it. `revisions` pins Hugging Face repositories.
+
+    A model that the user's code makes is exported on every call, so a command should keep the result.
+    """
     sample = check(settings)
     if not cache.recall("samples", digest := hashlib.sha256(sample).hexdigest()):
         _picture_suffix(settings, sample)
         cache.remember("samples", digest, True)
     identity = sources.identify(settings, revisions)
     name = model_name(settings)
+
+    def write(folder: Path) -> dict[str, Any]:
+        from torchcrate.builder.model import worker
+
+        arguments = (settings, dict(revisions), name, sample, _picture_suffix(settings, sample), folder)
+        with progress.step(f"Exporting {name}"):
+            return dict(worker.call("torchcrate.builder.model.convert:from_settings", *arguments))
+
+    if runs_user_code(settings):
+        return _stored_by_content(write)
     # Files count by their content, which `identity` and `digest` hold.
     plain = {key: value for key, value in settings if key != "model" and not isinstance(value, Path | None)}
     packages = (*_PACKAGES, *formats.named(settings.format).packages)
     key = cache.key_of(identity, name, plain, digest, _installed(packages), _own_source())
 
     def fill(path: Path) -> None:
-        from torchcrate.builder.model import worker
-
-        arguments = (
-            settings,
-            dict(revisions),
-            name,
-            sample,
-            _picture_suffix(settings, sample),
-            path / _FOLDER,
-        )
-        with progress.step(f"Exporting {name}"):
-            record = worker.call("torchcrate.builder.model.convert:from_settings", *arguments)
+        record = write(path / _FOLDER)
         (path / _RECORD).write_text(json.dumps(record))
 
-    def current(path: Path) -> bool:
-        code: dict[str, str] = json.loads((path / _RECORD).read_bytes())["code"]
-        return all(Path(file).is_file() and cache.file_sha256(Path(file)) == code[file] for file in code)
-
-    return _opened(cache.entry("models", key, fill, current=current))
+    entry = cache.entry("models", key, fill)
+    return _opened(entry, json.loads((entry / _RECORD).read_bytes()))
 
 
 def export_module(module: "nn.Module", settings: ModelSettings) -> Export:
@@ -73,16 +73,22 @@ def export_module(module: "nn.Module", settings: ModelSettings) -> Export:
     from torchcrate.builder.model import convert
 
     sample = check(settings)
+    suffix = _picture_suffix(settings, sample)
+    return _stored_by_content(lambda folder: convert.from_module(module, settings, sample, suffix, folder))
+
+
+def _stored_by_content(write: Callable[[Path], dict[str, Any]]) -> Export:
+    """The same bytes land in the same folder, so the steps that follow stay cached. The report is new."""
     with tempfile.TemporaryDirectory(".partial", dir=cache.folder("models")) as scratch:
         made = Path(scratch) / _FOLDER
-        record = convert.from_module(module, settings, sample, _picture_suffix(settings, sample), made)
+        record = write(made)
 
         def fill(path: Path) -> None:
             shutil.move(made, path / _FOLDER)
-            (path / _RECORD).write_text(json.dumps(record))
 
         key = cache.key_of({file.name: cache.file_sha256(file) for file in made.iterdir()})
-        return _opened(cache.entry("models", key, fill))
+        # Through JSON, as a cached report comes.
+        return _opened(cache.entry("models", key, fill), json.loads(json.dumps(record)))
 
 
 def check(settings: ModelSettings) -> bytes:
@@ -112,8 +118,7 @@ def _picture_suffix(settings: ModelSettings, sample: bytes) -> str:
     return next((suffix for mark, suffix in marks.items() if sample.startswith(mark)), ".picture")
 
 
-def _opened(entry: Path) -> Export:
-    record: dict[str, Any] = json.loads((entry / _RECORD).read_bytes())
+def _opened(entry: Path, record: dict[str, Any]) -> Export:
     for note in record["report"]["notes"]:
         progress.note("%s", note)
     return Export(ModelFolder.open(entry / _FOLDER), record["report"])

@@ -76,6 +76,7 @@ def fetch(repo: str, commit: str, sha256: str | None = None) -> Snapshot:
     disable_progress_bars()
     with _explained(repo):
         name, weights = _weights_file(repo, commit)
+        sha256 = sha256 or _published_sha256(repo, commit, name)
         if not _intact(weights, sha256):
             progress.warn("%s of %s is damaged; downloading it again.", name, repo)
             weights = _download(repo, commit, name, again=True)
@@ -155,10 +156,39 @@ def _download(repo: str, commit: str, name: str, again: bool = False) -> Path:
         return Path(hf_hub_download(repo, name, revision=commit, force_download=again))
 
 
+def _published_sha256(repo: str, commit: str, name: str) -> str | None:
+    """A large file's ETag is its SHA-256. A commit never changes, so the hub is asked once."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    key = cache.key_of(repo, commit, name)
+    if (etag := cache.recall("hub-files", key)) is None:
+        try:
+            etag = get_hf_file_metadata(hf_hub_url(repo, name, revision=commit)).etag or ""
+        except Exception as error:  # a filled cache must work offline
+            progress.warn("Cannot ask Hugging Face whether %s of %s is whole: %s", name, repo, _said(error))
+            return None
+        cache.remember("hub-files", key, etag)
+    return etag if re.fullmatch("[0-9a-f]{64}", etag) else None
+
+
 def _intact(path: Path, sha256: str | None) -> bool:
-    # The cache stores a large file under its hash.
-    expected = sha256 or path.resolve().name
-    return not re.fullmatch("[0-9a-f]{64}", expected) or cache.file_sha256(path) == expected
+    return sha256 is None or cache.file_sha256(path) == sha256
+
+
+def _said(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """The library reads its variable on import, and a caller of the Python API may have imported it."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = before
 
 
 @contextmanager
@@ -166,7 +196,8 @@ def _explained(repo: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
-        yield
+        with _without_telemetry():
+            yield
     except (InputError, StepError):
         raise
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
@@ -179,8 +210,7 @@ def _explained(repo: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno and (error.filename or error.errno == errno.ENOSPC):
             raise
-        said = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise StepError(
-            f"Cannot download {repo} from Hugging Face: {said}",
+            f"Cannot download {repo} from Hugging Face: {_said(error)}",
             "Check the network (HF_ENDPOINT names a mirror) and run it again, or give a CHECKPOINT.",
         ) from error

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
+from torchcrate.builder.model import drift
 from torchcrate.builder.model.blame import crash_report, explain
+from torchcrate.builder.model.snapshot import Snapshot, undone
 from torchcrate.builder.model.sources.loaded import Loaded
 from torchcrate.builder.model.tolerances import TOLERANCES
 from torchcrate.serving.backends._torch import TorchModel
@@ -57,13 +60,20 @@ def seeded_pictures(sample: Batch, count: int) -> Batch:
 
 
 def record(loaded: Loaded, sample: Batch, batch_size: int, device: str) -> Probes:
-    """Run the fp32 eager model, and refuse one whose outputs could prove nothing."""
+    """Run the fp32 eager model, and refuse one that keeps state or whose outputs could prove nothing."""
     pictures = seeded_pictures(sample, max(batch_size, 2))
     batches = (pictures, pictures[:1])
+    drift.refuse_script_objects(loaded.module)
+    untouched = Snapshot(loaded.module)
     with _one_thread():  # sums are ordered by thread, and this output is stored
         expected = _run(loaded, sample[None], "cpu")[0]
     _require_evidence(expected, loaded)
+    is_written_to = drift.is_written_to(untouched)  # now too, as further runs may change it back
     many, single = _run_all(loaded, batches, device)
+    if is_written_to or drift.is_written_to(untouched):
+        with _one_thread():
+            run = partial(_run, loaded, device="cpu")
+            drift.refuse_memory(loaded, untouched, run, sample[None], pictures[1:2])
     for row in (*many, *single):
         if name := not_finite(row):
             raise StepError(
@@ -102,7 +112,7 @@ def gives_probabilities(loaded: Loaded, probed: Probes) -> bool:
     if any(strays(probe.expected) for probe in (probed.sample, *probed.seeded)):
         return False
     # A few logits can lie there by chance, but hardly for inputs far out of range too.
-    with suppress(StepError):
+    with suppress(StepError), undone(loaded.module):
         for factor in (_GLARE, -_GLARE):
             if strays(_run(loaded, probed.pictures[:1] * np.float32(factor), "cpu")):
                 return False
@@ -147,7 +157,8 @@ def _eager(loaded: Loaded, module: Any, device: str) -> TorchModel:
 
 def _run(loaded: Loaded, batch: Batch, device: str) -> list[Row]:
     try:
-        return _eager(loaded, loaded.module, device).run(batch)
+        # An output may be a tensor that the model keeps, and writes to again.
+        return copy.deepcopy(_eager(loaded, loaded.module, device).run(batch))
     except ServingError as error:
         raise StepError(str(error)) from error
     except Exception as error:

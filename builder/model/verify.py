@@ -36,9 +36,7 @@ def verify(folder: ModelFolder, eager: torch.nn.Module, probes: Probes) -> Verif
             f"The saved file does not load again: {last_line(failure.__cause__ or failure)}."
         ) from failure
     tensors = compare_tensors(folder, model, eager)
-    # Optimising a TorchScript graph takes longer than these few runs. The self-check covers it.
-    with torch.jit.optimized_execution(False):
-        error, row = compare_outputs(folder.info, model, probes)
+    error, row = compare_outputs(folder.info, model, probes)
     return Verified(
         model.device, model.device_name, error, folder.info.tolerances[model.device], tensors, row
     )

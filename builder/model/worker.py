@@ -27,6 +27,12 @@ from torchcrate.serving.errors import ServingError
 
 _LINES_KEPT = 15
 _TICK_SECONDS = 0.2
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",  # TorchScript orders some of what it saves by Python's string hashes
+    "PYTHONIOENCODING": "utf-8:backslashreplace",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
 
 
 def call(target: str, *arguments: object) -> Any:
@@ -47,8 +53,7 @@ def call(target: str, *arguments: object) -> Any:
                 stderr=subprocess.PIPE,
                 pass_fds=descriptors,
                 start_new_session=True,
-                # TorchScript orders some of what it saves by Python's string hashes.
-                env={**os.environ, "PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8:backslashreplace"},
+                env={**os.environ, **_ENVIRONMENT},
             )
         last_words: deque[str] = deque(maxlen=_LINES_KEPT)
 

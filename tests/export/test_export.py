@@ -1,5 +1,6 @@
 """`export_model` and `export_module`: the worker, the cache and the bytes."""
 
+import importlib
 import json
 import shutil
 import subprocess
@@ -61,10 +62,10 @@ def test_a_sample_that_is_no_picture_is_refused_before_any_work(tmp_path, monkey
 
 
 @pytest.mark.slow
-def test_the_cache_follows_content(tmp_path, monkeypatch, capfd):
-    values = project(tmp_path / "my prøject")
+def test_the_cache_follows_content(tmp_path, monkeypatch):
+    torch.jit.script(tiny.classifier()).save(file := tmp_path / "mödel.pt")
+    values = {"model": str(file), "image_size": 32}
     first = export_model(ModelSettings(**values))
-    assert "hello" not in capfd.readouterr().out
     assert verdict_of(first.folder).passed
 
     program = (
@@ -83,10 +84,79 @@ def test_the_cache_follows_content(tmp_path, monkeypatch, capfd):
     for change in ({"sample_image": sample}, {"batch_size": 2}, {"name": "other"}, {"mean": 0.5}):
         with pytest.raises(Started):
             export_model(ModelSettings(**values, **change))
-    imported = tmp_path / "my prøject" / "tiny.py"
-    imported.write_text(imported.read_text().replace("0.5", "0.6"))
+    torch.jit.script(tiny.classifier(seed=1)).save(file)
     with pytest.raises(Started):
         export_model(ModelSettings(**values))
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Export in this process, which has imported torch already."""
+
+    def call(target, *arguments):
+        module, _, function = target.partition(":")
+        return getattr(importlib.import_module(module), function)(*arguments)
+
+    monkeypatch.setattr(worker, "call", call)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def bias_of(export):
+    return torch.jit.load(export.folder.model_file).fc.bias
+
+
+@pytest.mark.parametrize(
+    "choice",
+    ["'best.pt'", "max(glob.glob('run?.pt'))", "os.environ['RUN']"],
+    ids=["link", "newest", "variable"],
+)
+def test_whatever_a_factory_consults_changes_the_export(here, tmp_path, monkeypatch, choice):
+    (tmp_path / "chooser.py").write_text(
+        "import glob, os, torch\n"
+        "from tests.models import tiny\n"
+        "def build():\n"
+        "    model = tiny.classifier()\n"
+        f"    model.load_state_dict(torch.load({choice}))\n"
+        "    return model\n"
+    )
+    settings = ModelSettings(model="chooser.py:build", image_size=32)
+    for seed in (1, 2):
+        torch.save(tiny.classifier(seed=seed).state_dict(), run := f"run{seed}.pt")
+        (tmp_path / "best.pt").unlink(missing_ok=True)
+        (tmp_path / "best.pt").symlink_to(run)
+        monkeypatch.setenv("RUN", run)
+        assert torch.equal(bias_of(export_model(settings)), tiny.classifier(seed=seed).fc.bias)
+
+
+def test_a_pickle_that_runs_code_is_loaded_again(here, tmp_path):
+    class Pointer:
+        def __reduce__(self):
+            return torch.load, ("elsewhere.pt",)
+
+    torch.jit.script(tiny.classifier()).save("net.pt")
+    torch.save(Pointer(), "pointer.pt")
+    settings = ModelSettings(model="net.pt", checkpoint="pointer.pt", allow_pickle=True, image_size=32)
+    for seed in (1, 2):
+        torch.save(tiny.classifier(seed=seed).state_dict(), "elsewhere.pt")
+        assert torch.equal(bias_of(export_model(settings)), tiny.classifier(seed=seed).fc.bias)
+
+
+def test_the_report_is_this_runs_when_the_bytes_are_the_same():
+    guessed = export_module(tiny.classifier(), ModelSettings(image_size=32))
+    told = export_module(tiny.classifier(), ModelSettings(image_size=32, task="classification"))
+    assert told.folder.path == guessed.folder.path
+    assert "Judging" in str(guessed.report["notes"]) and "Judging" not in str(told.report["notes"])
+
+
+@pytest.mark.slow
+def test_an_unchanged_factory_gives_the_same_folder(tmp_path, capfd):
+    settings = ModelSettings(**project(tmp_path / "my prøject"))
+    first = export_model(settings)
+    written = first.folder.model_file.stat().st_mtime_ns
+    assert export_model(settings) == first and first.folder.model_file.stat().st_mtime_ns == written
+    assert "hello" not in capfd.readouterr().out
+    assert not list((tmp_path / "cache" / "models").glob("*.partial"))
 
 
 @pytest.mark.slow

@@ -102,6 +102,29 @@ def test_a_pt2_file_keeps_the_keys_and_moves_its_devices(tmp_path, precision):
     assert verdict_of(folder).passed
 
 
+class Flattens(tiny.Classifier):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def forward(self, x):
+        y = self.conv(x).contiguous()
+        if self.how == "view":
+            return y.view(y.shape[0], -1)
+        return y.as_strided((y.shape[0], 192), (192, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["view", "as_strided"])
+@pytest.mark.parametrize("values", [{"format": "export"}, {"method": "trace"}], ids=str)
+def test_a_file_takes_the_other_strides_of_another_device(tmp_path, values, how):
+    """Channels-last stands in for a GPU kernel whose output is laid out differently."""
+    model = Flattens(how)
+    saved = backends.load(make(tmp_path, model, "raw", **values).folder, "cpu").module
+    images = pictures(2).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(saved(images), model(images))
+
+
 class Branch(tiny.Classifier):
     def forward(self, x):
         if x.mean() > 0:  # branch

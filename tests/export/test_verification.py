@@ -126,3 +126,18 @@ def test_an_overflow_in_fp16_never_passes(tmp_path):
     model.fc.weight.data *= 1e6
     with pytest.raises(StepError, match=r"(?s)NaN or infinity.*bf16"):
         make(tmp_path, model, precision="fp16")
+
+
+def test_a_file_is_run_as_the_server_runs_it(tmp_path):
+    """As in Ultralytics' nms=True files: unoptimised, the traced product of integers and a float is fp64."""
+    from torchvision.ops import nms
+
+    class Suppresses(tiny.Classifier):
+        def forward(self, x):
+            scores = self.fc(self.features(x))[0]
+            boxes = torch.stack([scores, scores, scores + 1, scores + 1], 1)
+            keep = nms(boxes + scores.argsort().view(-1, 1) * 0.0125, scores, 0.7)
+            return scores[keep[:2]][None].expand(x.shape[0], 2)
+
+    torch.jit.trace(Suppresses().eval(), pictures(1)).save(path := tmp_path / "traced.pt")
+    assert make(tmp_path, torch.jit.load(path), "raw", device="cpu").folder.info.method == "existing"

@@ -26,6 +26,7 @@ def chatty(word):
         progress.warn("careful")
     return word * 2, os.environ["PYTHONHASHSEED"]
 
+def variable(name): return os.environ.get(name)
 def refuses(): raise InputError("No.", "Do this.")
 def raises(): return 1 / 0
 def exits(): sys.exit(0)
@@ -54,6 +55,12 @@ def test_results_and_progress_come_back_and_prints_stay_off_stdout(capfd, caplog
     assert {"Working...", "careful", "The model's code printed: from Python"} <= set(caplog.messages)
     assert any("from C" in message for message in caplog.messages)
     assert progress.running == []
+
+
+@pytest.mark.parametrize("name", ["HF_HUB_DISABLE_TELEMETRY", "ORT_DISABLE_TELEMETRY"])
+def test_libraries_are_told_not_to_call_home(monkeypatch, name):
+    monkeypatch.delenv(name, raising=False)
+    assert worker.call("theirs:variable", name) == "1"
 
 
 def test_an_expected_failure_arrives_as_itself():

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants, hf_api
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from safetensors.torch import save
 
 from tests.models.tiny import classifier
 from tests.sources.support import TINY, assert_same_weights, identity, loaded, notes, refusal
+from torchcrate.builder import cache
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.model import hub
 from torchcrate.builder.model.sources import from_torchvision, identify, zoo
@@ -37,6 +40,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests += 1
+        server.agents.add(self.headers["User-Agent"])
         body = server.files.get(self.path.rpartition("/")[2])
         if self.path.startswith("/api/models/team/net"):
             body = json.dumps({"id": "team/net", "sha": server.commit}).encode()
@@ -62,6 +66,7 @@ def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.files, server.commit, server.cut_at, server.requests = dict(FILES), "a" * 40, None, 0
+        server.agents = set()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         # huggingface_hub reads HF_ENDPOINT and HF_HOME once, as it is imported.
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
@@ -129,6 +134,48 @@ def test_a_damaged_file_is_downloaded_again(server, said):
     hub.fetch("team/net", server.commit).weights.write_bytes(b"rotten")
     assert hub.fetch("team/net", server.commit).weights.read_bytes() == FILES["model.safetensors"]
     assert "damaged" in said.text
+
+
+def test_the_shared_blob_store_is_no_damage_and_hides_none(server, said, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    weights, whole = hub.fetch("team/net", server.commit).weights, FILES["model.safetensors"]
+    # What the library does after a download through Xet, whose hash is not the SHA-256.
+    assert publish_blob_to_shared_store(
+        blob_path=str(weights.resolve()),
+        xet_hash="c" * 64,
+        cache_dir=constants.HF_HUB_CACHE,
+        expected_size=len(whole),
+    )
+    server.requests = 0
+    assert hub.fetch("team/net", server.commit).weights.resolve().name == "c" * 64
+    assert "damaged" not in said.text and server.requests == 0
+    weights.chmod(0o600)
+    weights.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert hub.fetch("team/net", server.commit).weights.read_bytes() == whole
+    assert "damaged" in said.text
+
+
+def test_damage_is_found_in_a_cache_without_links(server, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    hub.fetch("team/net", server.commit).weights.write_bytes(b"rotten")
+    assert hub.fetch("team/net", server.commit).weights.read_bytes() == FILES["model.safetensors"]
+
+
+def test_a_cache_that_was_filled_elsewhere_works_offline(server, said, monkeypatch):
+    hub.fetch("team/net", server.commit)
+    shutil.rmtree(cache.root())
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub.fetch("team/net", server.commit).weights.read_bytes() == FILES["model.safetensors"]
+    assert "Cannot ask Hugging Face" in said.text
+
+
+def test_no_telemetry_is_sent(server, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    # With telemetry on, the library would also fetch a list of tools to report.
+    monkeypatch.setattr("huggingface_hub.utils._headers.detect_agent", lambda: "some-tool")
+    loaded(MODEL, weights="hf:team/net")
+    assert server.agents and not any("torch/" in agent or "agent/" in agent for agent in server.agents)
+    assert constants.HF_HUB_DISABLE_TELEMETRY is False
 
 
 def test_other_bytes_than_the_pinned_ones_are_refused(server):

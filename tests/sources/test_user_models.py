@@ -1,15 +1,16 @@
 import os
+import py_compile
+import sys
 import textwrap
 from dataclasses import dataclass
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 from torchvision import models
 
 from tests.models import tiny
-from tests.sources.support import TINY, assert_same_weights, cat_for, identity, loaded, notes, refusal
+from tests.sources.support import TINY, assert_same_weights, cat_for, loaded, notes, refusal
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.model.sources.load import from_module
 from torchcrate.builder.settings.model import ModelSettings
@@ -32,40 +33,27 @@ def write(tmp_path, monkeypatch):
 POOLED = "nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, {}))"
 
 
-@pytest.mark.parametrize("model", ["nets/birds.py:build", "nets.birds:build"])
-def test_everything_that_a_factory_depends_on_is_noted(write, model):
-    files = {
-        write("nets/__init__.py", ""),
-        write("nets/widths.py", "EXTRA = 1"),
-        write("classes.cfg", "4"),
-        write(
-            "nets/birds.py",
-            f"""
-            from safetensors.torch import load_file
-            def build(config):
-                from .widths import EXTRA
-                model = {POOLED.format("int(open(config).read()) + EXTRA")}
-                model[2].weight.data[:] = load_file("fill.safetensors")["value"]
-                return model
-            """,
-        ),
-        weights := write("fill.safetensors", ""),
-    }
-    save_file({"value": torch.ones(3)}, weights)
-    settings = {"model_args": {"config": "classes.cfg"}}
-    first = loaded(model, **settings)
-    assert set(first.code_files) == files and first.module[2].out_features == 5
-    before = identity(model, **settings)
-    write("classes.cfg", "6")
-    write("nets/widths.py", "EXTRA = 3")
-    assert identity(model, **settings) != before
-    assert loaded(model, **settings).module[2].out_features == 9
-    assert not os.path.exists("nets/__pycache__")  # noqa: PTH110
+@pytest.mark.parametrize("model", ["nets/birds.py:build", "nets.birds:build", "alone.py:build"])
+def test_stale_bytecode_does_not_hide_an_edit(write, model):
+    code = f"from nets.widths import EXTRA\ndef build(): return {POOLED.format('EXTRA + 1')}"
+    write("nets/__init__.py", "")
+    for path in (write("nets/widths.py", "EXTRA = 1"), write("nets/birds.py", code), write("alone.py", code)):
+        py_compile.compile(path, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+        before = path.stat()
+        path.write_text(path.read_text().replace("EXTRA = 1", "EXTRA = 3").replace("+ 1", "+ 6"))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # an edit within the same second
+    try:
+        assert loaded(model).module[2].out_features == 9
+    finally:
+        for name in ("nets", "nets.widths", "nets.birds", "alone"):
+            sys.modules.pop(name, None)
 
 
-def test_the_same_file_beside_other_modules_is_another_model(write):
-    code = "from parts import build"
-    assert identity(f"{write('a/net.py', code)}:build") != identity(f"{write('b/net.py', code)}:build")
+def test_a_factory_leaves_no_bytecode(write):
+    path = write("net.py", f"from beside_net import WIDTH\ndef build(): return {POOLED.format('WIDTH')}")
+    write("beside_net.py", "WIDTH = 4")
+    assert loaded(f"{path}:build").module[2].out_features == 4
+    assert not path.with_name("__pycache__").exists()
 
 
 @pytest.mark.parametrize("name", ["types.py", "2 nets-v1.py"])

@@ -26,6 +26,7 @@ def _write(job: "Job", method: str, path: Path) -> Written:
             node.graph.erase_node(node)  # it would tie the input to the example's dtype
         for key in ("stack_trace", "from_node"):  # paths, and addresses in this process
             node.meta.pop(key, None)
+        _free_of_strides(node)
     saved = io.BytesIO()  # from a path, torch would put the file's name inside it
     torch.export.save(program, saved)
     path.write_bytes(saved.getbuffer())
@@ -42,6 +43,24 @@ def _write(job: "Job", method: str, path: Path) -> Written:
                 "Take devices from the input (device=x.device), or use DEVICE=cpu.",
             )
     return Written((*requires, *_LOADS_WITH), "every device in the graph moves at load")
+
+
+def _free_of_strides(node: Any) -> None:
+    """torch.export drops a `.contiguous()` that does nothing here, but a GPU's kernels give other strides."""
+    import torch
+
+    aten = torch.ops.aten
+    if node.target in (aten.view.default, aten._unsafe_view.default):
+        node.target = aten.reshape.default
+    elif node.target is aten.view_as.default:
+        node.target = aten.reshape_as.default
+    elif node.target in (aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default):
+        source = node.args[0]
+        if source.meta["val"].is_contiguous():
+            with node.graph.inserting_before(node):
+                dense = node.graph.call_function(aten.contiguous.default, (source,))
+            dense.meta.update(node.meta, val=source.meta["val"])
+            node.update_arg(0, dense)
 
 
 def _tensors(path: Path, model: Any) -> dict[str, Any]:

@@ -24,13 +24,15 @@ def _methods(job: "Job") -> tuple[str, ...]:
 
 def _write(job: "Job", method: str, path: Path) -> Written:
     from torchcrate.builder.model.jit import archive, graph, portability, scripting, tracing
+    from torchcrate.builder.model.snapshot import undone
 
     makers: dict[str, Callable[[Job], Any]] = {
         "script": scripting.script,
         "trace": tracing.trace,
         "existing": lambda job: job.module,
     }
-    module: Any = makers[method](job)
+    with undone(job.module):  # a trace runs the model
+        module: Any = makers[method](job)
     nodes = graph.nodes_of(module)
     saved = archive.save(module)
     portable, notes = portability.prove(job, nodes, saved) if job.settings.device == "gpu" else (None, ())

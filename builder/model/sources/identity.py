@@ -3,8 +3,7 @@
 import ast
 import importlib.machinery
 import importlib.util
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ _WEIGHT_ARGUMENTS = {"weights", "weights_backbone", "pretrained", "pretrained_ba
 def identify(settings: ModelSettings, revisions: Mapping[str, str]) -> dict[str, Any]:
     """The source, weights and labels by content, for a cache key.
 
-    The files that a factory imports or reads are known only once it has run: see `Loaded.code_files`.
+    It cannot say what the user's code will make: see `runs_user_code`.
     """
     source = spec.source_of(settings)
     weights = spec.weights_of(settings, source)
@@ -38,6 +37,11 @@ def identify(settings: ModelSettings, revisions: Mapping[str, str]) -> dict[str,
         "labels": read_labels(settings.labels) if settings.labels else None,
         "weights": _weights(weights, source, revisions),
     }
+
+
+def runs_user_code(settings: ModelSettings) -> bool:
+    """A factory or a pickle can consult anything, so only running it shows which model it gives."""
+    return settings.allow_pickle or isinstance(spec.source_of(settings), spec.Factory)
 
 
 def _check_arguments(settings: ModelSettings, source: spec.Source, weights: spec.WeightsSpec) -> None:
@@ -93,19 +97,17 @@ def _source(source: spec.Source, settings: ModelSettings) -> list[Any]:
             info = path.with_name(INFO_FILE)
             return ["torchscript", [cache.file_sha256(file) for file in (path, info) if file.is_file()]]
         case spec.Factory(where, attribute):
-            # The same text imports and reads other files when it lies, or is run, elsewhere.
-            place = [str(Path.cwd()), os.environ.get("PYTHONPATH", "")]
-            named_files = list(_named_files(settings.model_args))
-            return ["factory", _code(where), attribute, place, named_files]
+            _check_code(where)
+            return ["factory", str(where), attribute]
 
 
-def _code(where: Path | str) -> list[str | None]:
+def _check_code(where: Path | str) -> None:
     if isinstance(where, Path):
         try:
             ast.parse(where.read_bytes(), str(where))
         except (SyntaxError, ValueError) as error:
             raise InputError(f"{where} is not valid Python: {error}.", "Correct the file.") from error
-        return [str(where.resolve()), cache.file_sha256(where)]
+        return
     top = where.partition(".")[0]
     found = importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())]) or importlib.util.find_spec(top)
     if found is None:
@@ -113,16 +115,6 @@ def _code(where: Path | str) -> list[str | None]:
             f"MODEL names the module {where}, and there is no {top} in this folder or this environment.",
             "Run from the folder that holds it, install it, or give its path: MODEL=path/file.py:factory.",
         )
-    return [where, found.origin]
-
-
-def _named_files(value: object) -> Iterator[str]:
-    """The hashes of the files that MODEL_ARGS names, such as a config."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _named_files(item)
-    elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (Path raises for a long text)
-        yield cache.file_sha256(Path(value))
 
 
 def _weights(weights: spec.WeightsSpec, source: spec.Source, revisions: Mapping[str, str]) -> list[Any]:

@@ -13,6 +13,7 @@ from torch import nn
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.model import state
 from torchcrate.builder.model.labels import read_labels
+from torchcrate.builder.model.snapshot import Snapshot, name_of, undone
 from torchcrate.builder.model.sources import detectors, from_user, probe, recipes, spec, user_code
 from torchcrate.builder.model.sources.draft import Draft
 from torchcrate.builder.model.sources.loaded import Loaded
@@ -61,14 +62,12 @@ def _from_factory(
     settings: ModelSettings,
     revisions: Mapping[str, str],
 ) -> Loaded:
-    with user_code.watching() as files:
+    with user_code.without_bytecode():
         draft, head = from_user.of_factory(source, settings)
-    # Only now, so that a pickled model finds its classes.
-    found = stored(weights, settings, revisions)
-    with user_code.watching(afresh=False) as later_files:
+        # Only now, so that a pickled model finds its classes.
+        found = stored(weights, settings, revisions)
         draft = found.into(draft, head) if found else draft
-        loaded = _finished(draft, weights, labels, settings, source.attribute)
-    return replace(loaded, code_files=tuple(sorted(files | later_files)))
+        return _finished(draft, weights, labels, settings, source.attribute)
 
 
 def from_module(module: nn.Module, settings: ModelSettings) -> Loaded:
@@ -79,7 +78,8 @@ def from_module(module: nn.Module, settings: ModelSettings) -> Loaded:
     # deepcopy refuses tensors that a training step has left on the module, attached to its graph.
     held = (value for part in draft.module.modules() for value in vars(part).values())
     detached = {id(value): value.detach().clone() for value in held if isinstance(value, torch.Tensor)}
-    draft.module = copy.deepcopy(draft.module, detached)
+    with torch.no_grad():  # or the copy of a TorchScript module stays attached to the original
+        draft.module = copy.deepcopy(draft.module, detached)
     draft.module.zero_grad(set_to_none=True)
     weights = spec.weights_of(settings, None)
     draft = found.into(draft) if (found := stored(weights, settings, {})) else draft
@@ -100,7 +100,8 @@ def _finished(
     size = settings.image_size or own.size
     if size != own.size:
         detectors.work_at(module, size)
-    task, classes = _task_and_classes(draft, run, own, settings, factory_name)
+    with undone(module):
+        task, classes = _task_and_classes(draft, run, own, settings, factory_name)
     crops = own.fit == "crop" or (own.fit == "stretch" and own.resize != own.size)
     if task in ("detection", "segmentation") and crops and not draft.is_certain:
         # A crop would leave part of the picture without an answer.
@@ -109,7 +110,10 @@ def _finished(
     if not draft.is_certain and (assumption := recipes.assumption(recipe, settings)):
         draft.notes.append(assumption)
     if isinstance(weights, spec.Random):
+        before = Snapshot(module)
         changed = enliven(run, recipe, is_detector=detectors.recipe_of(module) is not None)
+        rescaled = dict(module.named_parameters(remove_duplicate=False))
+        before.restore(lambda place: name_of(place) not in rescaled)
         if changed or draft.source == "none":
             draft.source = "none"
             draft.notes.append("The weights are random: the predictions mean nothing.")

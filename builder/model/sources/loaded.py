@@ -19,8 +19,7 @@ class Loaded:
     when MODEL is a TorchScript file, and a scripted detector then returns `(losses, detections)`.
 
     `takes_list` marks torchvision's detectors, whose scripted `forward` wants a list of CHW tensors.
-    `notes` are for the user, on cached runs too. `code_files` are the user's own modules that were
-    imported, as absolute paths: the export is stale once one of them changes.
+    `notes` are for the user, on cached runs too.
     """
 
     module: nn.Module
