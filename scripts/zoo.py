@@ -18,7 +18,8 @@ from torchcrate.builder.model import export
 from torchcrate.builder.model.sources import zoo
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, selfcheck
+from torchcrate.serving import backends, startup
+from torchcrate.serving.batcher import batch_sizes
 from torchcrate.serving.folder import ModelFolder
 
 SMALL = {"classification": 64, "segmentation": 96, "detection": 160}
@@ -35,7 +36,7 @@ def small(name: str) -> dict[str, Any]:
 
 
 def try_model(settings: ModelSettings, name: str) -> dict[str, Any]:
-    """The export's own verification, then the self-check that an image would run."""
+    """The export's own verification, then the start-up that an image would run."""
     from torchcrate.builder.model import convert
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -46,14 +47,20 @@ def try_model(settings: ModelSettings, name: str) -> dict[str, Any]:
             return {"failure": error.problem}
         gc.collect()
         folder = ModelFolder.open(path)
-        verdict = selfcheck.check(backends.load(folder, "auto"), folder)
+        try:
+            model = backends.load(folder, "auto")
+            proven = startup.prove(model, folder, batch_sizes(folder.info.batch_size))
+        except startup.SelfCheckError as error:
+            return {"failure": error.verdict.reason}
+        offered = {speed_up.name for speed_up in model.speed_ups() if speed_up.default}
     return {
         "size": size_text(folder.info.recipe.size),
         "method": folder.info.method,
         "tensors": report["tensors"],
-        "error": max(report["error"], verdict.error or 0),
+        "error": max(report["error"], proven.verdict.error or 0),
+        "speed_ups_dropped": sorted(offered - set(proven.speed_ups)),
         "portable": report["portable"],
-        "failure": verdict.reason,
+        "failure": None,
     }
 
 

@@ -1,5 +1,10 @@
 """Failures of the runtime that get a sentence rather than a traceback."""
 
+import re
+
+# After TorchScript's last marked line come a few more of source, then the exception, which is not indented.
+_SCRIPT_CAUSE = re.compile(r".*<--- HERE\n.*?^([\w.]+: [^\n]*)", re.DOTALL | re.MULTILINE)
+
 
 class ServingError(Exception):
     """The message names the cause and, where there is one, the remedy."""
@@ -14,11 +19,15 @@ class DeviceError(ServingError):
 
 
 def last_line(error: BaseException) -> str:
-    """The cause in one line. TorchScript puts its tracebacks first, and the cause last."""
+    """The cause in one line. TorchScript puts tracebacks before it, and CUDA puts hints after it."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
-    return (lines[-1] if "TorchScript" in lines[0] else lines[0])[:400].rstrip(".")
+    cause = lines[0]
+    if "TorchScript" in cause:
+        found = _SCRIPT_CAUSE.match(str(error))
+        cause = found[1].strip() if found else lines[-1]
+    return cause[:400].rstrip(".")
 
 
 class ConfigError(ServingError):

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.errors import FolderError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INFO_FILE = "model.json"
 TF32_TOLERANCE = 1e-2  # the largest relative error on a GPU that may use TF32
 
@@ -58,15 +58,22 @@ class ModelInfo:
     sample: str
     expected: str
     probabilities: bool = False  # the model itself ends in a softmax or a sigmoid
+    answer: str | None = None  # the file with the sample's final answer; format version 1 has none
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+        data = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if self.answer is None:
+            data["format_version"] = 1
+            del data["answer"]
+        return json.dumps(data, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         def spec(item: dict[str, Any]) -> TensorSpec:
             return TensorSpec(item["name"], item["dtype"], tuple(item["shape"]))
 
+        if data.get("format_version", 1) > 1 and not (isinstance(data["answer"], str) and data["answer"]):
+            raise ValueError("it names no file as its answer")
         fields = {name: value for name, value in data.items() if name in cls.__dataclass_fields__}
         fields.update(
             recipe=Recipe.from_json(data["recipe"]),
@@ -97,9 +104,14 @@ class ModelFolder:
         return self.path / self.info.expected
 
     @property
+    def answer_file(self) -> Path | None:
+        return None if self.info.answer is None else self.path / self.info.answer
+
+    @property
     def companions(self) -> tuple[Path, ...]:
         """Everything but the model file that belongs in an image."""
-        return (self.path / INFO_FILE, self.sample_file, self.expected_file)
+        files = (self.path / INFO_FILE, self.sample_file, self.expected_file, self.answer_file)
+        return tuple(file for file in files if file)
 
     @classmethod
     def open(cls, path: Path) -> Self:

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchcrate.preprocessing.errors import PictureError
 from torchcrate.preprocessing.pipeline import Prepared, prepare
+from torchcrate.serving import stored_answer
 from torchcrate.serving.backends.base import Model, Row
 from torchcrate.serving.comparison import Gap, compare, is_detections
 from torchcrate.serving.errors import FolderError, last_line
@@ -51,6 +52,7 @@ def check(
     model: Model, folder: ModelFolder, *, runs: int = 3, batch_sizes: Iterable[int] | None = None
 ) -> Verdict:
     """Run the sample `runs` times at each batch size (by default the folder's) and compare every row.
+    Then compare the final answer.
 
     TorchScript optimises after its first runs, so a single run would check code that never serves.
     """
@@ -79,6 +81,10 @@ def check(
                 if not gap.error <= tolerance:
                     return _failed(gap, where, tolerance, done)
                 worst = max(worst, gap.error)
+    try:
+        stored_answer.require_same(folder, expected, sample.placement)
+    except FolderError as error:
+        return Verdict(False, worst, tolerance, done, str(error))
     return Verdict(True, worst, tolerance, done, prediction=answer(info, rows[0], sample.placement))
 
 

@@ -2,36 +2,44 @@
 
 import importlib
 import json
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torchcrate.serving import backends, devices, selfcheck
+from torchcrate.serving import backends, cpus, devices, logs, startup
+from torchcrate.serving.batcher import batch_sizes
+from torchcrate.serving.config import Config
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.libraries import check_cuda_libraries
 
 
 def smoke_test(path: Path) -> dict[str, Any]:
+    """Start the model as the server does, with the settings of this environment, on a GPU if there is one."""
     told: dict[str, Any] = {"passed": False, "device": "none"}
     try:
+        config = Config.read(os.environ)
         folder = ModelFolder.open(path)
-        model = backends.load(folder, "auto")
+        model = backends.load(folder, "auto", config.threads_an_instance(config.threads or cpus.available()))
         told.update(device=model.device, device_name=model.device_name)
         if folder.info.device == "gpu":
             told["libraries"] = check_cuda_libraries()
             told["no_gpu_reason"] = devices.gpu_problem() or ""
-        verdict = selfcheck.check(model, folder)
+        verdict = startup.prove(model, folder, batch_sizes(folder.info.batch_size), config.speed_ups).verdict
         # The image is only good if its default command can start, too.
         for module in ("uvloop", "torchcrate.serving.main", "torchcrate.serving.server"):
             importlib.import_module(module)
+    except startup.SelfCheckError as error:
+        verdict = error.verdict
     except (ServingError, ImportError) as error:
         return {**told, "reason": str(error)}
     return {**told, **asdict(verdict), "reason": verdict.reason or ""}
 
 
 if __name__ == "__main__":
+    logs.configure(style="text")
     result = smoke_test(Path(sys.argv[1]))
     print(json.dumps(result))
     sys.exit(0 if result["passed"] else 1)

@@ -22,6 +22,15 @@ class Proven:
     verdict: selfcheck.Verdict
 
 
+class SelfCheckError(ServingError):
+    def __init__(self, verdict: selfcheck.Verdict) -> None:
+        super().__init__(verdict)  # so that it can be pickled
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        return f"The self-check failed. {self.verdict.reason}"
+
+
 def prove(
     model: Model, folder: ModelFolder, sizes: Sequence[int], wanted: Sequence[str] = ("default",)
 ) -> Proven:
@@ -49,7 +58,7 @@ def _checked(model: Model, speed_ups: Sequence[SpeedUp], folder: ModelFolder, si
         model = speed_up.apply(model)
     verdict = selfcheck.check(model, folder, runs=_WARM_RUNS, batch_sizes=sizes)
     if not verdict.passed:
-        raise ServingError(f"The self-check failed. {verdict.reason}")
+        raise SelfCheckError(verdict)
     if model.device != "cpu" and (gap := _fast_kernels_fault(model, folder, sizes)):
         if speed_ups:
             raise ServingError(f"With TF32 on, {gap}.")

@@ -28,24 +28,25 @@ from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.preprocessing.errors import PictureError
 from torchcrate.preprocessing.pipeline import prepare
-from torchcrate.serving import devices
+from torchcrate.serving import devices, stored_answer
 from torchcrate.serving.backends.base import Row
-from torchcrate.serving.backends.torchscript import quietly
+from torchcrate.serving.backends.torchscript import fusers_restored, quietly
 from torchcrate.serving.comparison import is_detections
 from torchcrate.serving.folder import INFO_FILE, ModelFolder, ModelInfo, TensorSpec
 from torchcrate.serving.tasks import answer
+
+_ANSWER_FILE = "answer.json"
 
 
 def from_settings(
     settings: ModelSettings, revisions: Mapping[str, str], name: str, sample: bytes, suffix: str, path: Path
 ) -> dict[str, Any]:
-    """Fill the folder `path`. Returns the report, and the hashes of the user's code that went into it."""
+    """Fill the folder `path`. Returns the record that the cache keeps beside it."""
     with progress.step(f"Loading {name}"):
         if isinstance(spec.source_of(settings), spec.Torchvision):
             quick_import.import_torchvision()
         loaded = sources.load(settings, revisions)
-    code = {str(file): cache.file_sha256(file) for file in loaded.code_files}
-    return {"report": write_folder(loaded, settings, name, sample, suffix, path), "code": code}
+    return {"report": write_folder(loaded, settings, name, sample, suffix, path)}
 
 
 def from_module(
@@ -56,11 +57,11 @@ def from_module(
         if settings.name or settings.model
         else settings.model_copy(update={"name": type(module).__name__.lower()})
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), fusers_restored():
         report = write_folder(
             sources.from_module(module, named), named, model_name(named), sample, suffix, path
         )
-    return {"report": report, "code": {}}
+    return {"report": report}
 
 
 def write_folder(
@@ -110,10 +111,13 @@ def write_folder(
             sample=f"sample{suffix}",
             expected="expected.npz",
             probabilities=probabilities,
+            answer=_ANSWER_FILE,
         )
         folder, written, verified, refusals = _first_that_verifies(job, ModelFolder(path, draft), probed)
     folder.sample_file.write_bytes(sample)
     _save_row(expected, folder.expected_file)
+    stored = stored_answer.text_of(folder.info, expected, prepared.placement)
+    (path / _ANSWER_FILE).write_text(stored, encoding="utf-8")
     (path / INFO_FILE).write_text(folder.info.to_json(), encoding="utf-8")
     why = {method: refusal.problem for method, refusal in refusals.items()}
     fallbacks = [f"Used METHOD={folder.info.method}, as {method} failed. {why[method]}" for method in why]

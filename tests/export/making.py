@@ -8,25 +8,33 @@ from torchcrate.builder.model.result import Export
 from torchcrate.builder.model.sources.loaded import Loaded
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.preprocessing.recipe import Recipe
-from torchcrate.serving import backends, selfcheck
+from torchcrate.serving import backends, selfcheck, startup
+from torchcrate.serving.batcher import batch_sizes
 from torchcrate.serving.folder import ModelFolder, Weights
 
 RECIPE = Recipe((32, 48), (36, 54), "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
-def make(path, module, task="classification", *, forward_args=None, **values):
+def make(path, module, task="classification", *, forward_args=None, class_names=None, **values):
     settings = ModelSettings(**values)
     formats.check(settings)
     module = module.eval()
     for parameter in module.parameters():
         parameter.requires_grad_(False)
-    loaded = Loaded(module, task, RECIPE, None, Weights("test", "0" * 64), forward_args or {})
+    loaded = Loaded(module, task, RECIPE, class_names, Weights("test", "0" * 64), forward_args or {})
     report = convert.write_folder(loaded, settings, "tiny", CAT.read_bytes(), ".png", path / "model")
     return Export(ModelFolder.open(path / "model"), report)
 
 
 def verdict_of(folder, device="cpu", **options):
     return selfcheck.check(backends.load(folder, device), folder, **options)
+
+
+def started(folder, device="cpu", speed_ups=("default",)):
+    """As the server starts a model. Raises if its self-check fails."""
+    return startup.prove(
+        backends.load(folder, device), folder, batch_sizes(folder.info.batch_size), speed_ups
+    )
 
 
 def pictures(count):

@@ -54,7 +54,7 @@ def test_changed_weights_fail(folder, scale, reason):
 
 def test_the_sample_is_preprocessed_anew(folder):
     other = replace(folder.info, recipe=replace(folder.info.recipe, mean=(0.5, 0.5, 0.5)))
-    assert not verdict_of(ModelFolder(folder.path, other)).passed
+    assert "relative error" in verdict_of(ModelFolder(folder.path, other)).reason
 
 
 def test_the_last_row_of_the_last_run_counts(folder):
@@ -144,7 +144,7 @@ def test_a_folder_of_format_version_1_still_loads_and_answers():
 
 
 @pytest.mark.parametrize(
-    ("change", "name"), [({"format_version": 2}, "version 2"), ({"format": "x9"}, "'x9'")]
+    ("change", "name"), [({"format_version": 3}, "version 3"), ({"format": "x9"}, "'x9'")]
 )
 def test_a_newer_format_is_refused_by_name(folder, change, name):
     info = folder.path / "model.json"

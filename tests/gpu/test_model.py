@@ -1,15 +1,15 @@
-"""Export, loading and speed-ups on a GPU. Needs no engine and no network."""
+"""Export and the server's own start-up on a GPU. Needs no engine and no network."""
 
 import pytest
 import torch
 
-from tests.export.making import make, verdict_of
+from tests.export.making import make, started
 from tests.models import tiny
 from tests.support import CAT
 from torchcrate.builder.model import convert
 from torchcrate.builder.model.export import export_model
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, devices, selfcheck
+from torchcrate.serving import backends, devices, startup
 from torchcrate.serving.folder import ModelFolder
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +34,7 @@ def random_model(tmp_path, name="resnet18", **values):
 def test_an_export_is_verified_on_the_gpu(tmp_path, variant, precision):
     folder, report = random_model(tmp_path, precision=precision, **variant)
     assert (report["device"], report["device_name"]) == ("cuda", torch.cuda.get_device_name())
-    assert verdict_of(folder, "gpu").passed
+    assert started(folder, "gpu").model.device == "cuda"
 
 
 @pytest.mark.parametrize(
@@ -50,22 +50,24 @@ def test_an_export_is_verified_on_the_gpu(tmp_path, variant, precision):
 )
 def test_a_file_exported_without_a_gpu_runs_on_one(monkeypatch, values):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the worker; this process has its GPU already
-    export = export_model(ModelSettings(weights="none", **values))
+    export = export_model(ModelSettings(weights="none", batch_size=2, **values))
     assert export.report["device"] == "cpu"
-    verdict = verdict_of(export.folder, "gpu", batch_sizes=[1, 2])
-    assert verdict.passed, verdict.reason
+    model = started(export.folder, "gpu").model
+    assert model.device == "cuda"
+    for batch in torch.rand(4, 1, 3, *export.folder.info.recipe.size).numpy():
+        model.run(batch)
+        if export.folder.info.format == "torchscript":
+            assert "TensorExpr" not in str(torch.jit.last_executed_optimized_graph())
 
 
 @pytest.mark.parametrize("name", ["channels-last", "freeze", "pinned-memory", "cuda-graphs", "all"])
 def test_a_speed_up_keeps_the_answers(tmp_path, name):
     folder, _ = random_model(tmp_path)
-    plain = model = backends.load(folder, "gpu")
-    for speed_up in model.speed_ups():
-        if name in (speed_up.name, "all"):
-            model = speed_up.apply(model)
-    assert model is not plain
-    verdict = selfcheck.check(model, folder, batch_sizes=[1, 4, 1])
-    assert verdict.passed, verdict.reason
+    plain = backends.load(folder, "gpu")
+    wanted = tuple(speed_up.name for speed_up in plain.speed_ups() if name in (speed_up.name, "all"))
+    proven = started(folder, "gpu", wanted)
+    assert proven.speed_ups == wanted != ()
+    model = proven.model
     batch = torch.randn(4, 3, 224, 224).numpy()  # a replayed graph must see new inputs
     with model.exact():
         for row, expected in zip(model.run(batch), plain.run(batch), strict=True):
@@ -77,4 +79,5 @@ def test_changed_weights_fail_on_the_gpu(tmp_path):
     folder = make(tmp_path, tiny.classifier()).folder
     model = backends.load(folder, "gpu")
     model.module.conv.weight.data *= 1.05
-    assert not selfcheck.check(model, folder).passed
+    with pytest.raises(startup.SelfCheckError, match="relative error"):
+        startup.prove(model, folder, [1])
