@@ -1,6 +1,10 @@
 """What `/metrics` shows."""
 
+import functools
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+
+from torchcrate.serving.budget import Budget
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -17,7 +21,7 @@ class Metrics:
         )
         self.latency = Histogram(
             "torchcrate_request_duration_seconds",
-            "From a request's headers to its answer.",
+            "From a request's headers until its answer is sent.",
             ["route"],
             buckets=_SECONDS,
             registry=registry,
@@ -38,3 +42,12 @@ class Metrics:
         )
         self.ready = Gauge("torchcrate_ready", "1 while the server takes requests.", registry=registry)
         self.model = Info("torchcrate_model", "Which weights answer, and on which device.", registry=registry)
+
+    def watch(self, budget: Budget) -> None:
+        used, size = (
+            Gauge(f"torchcrate_memory_{name}_bytes", text, ["share"], registry=self.registry)
+            for name, text in [("used", "Memory that requests hold."), ("budget", "The most they may hold.")]
+        )
+        for name, share in vars(budget).items():
+            used.labels(name).set_function(functools.partial(getattr, share, "used"))
+            size.labels(name).set(share.size)

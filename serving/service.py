@@ -1,23 +1,21 @@
 """The model behind the routes: its state, its queue, and the way of a picture through it."""
 
 import asyncio
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from torchcrate.preprocessing.errors import LimitError, PictureError
 from torchcrate.preprocessing.pipeline import prepare
-from torchcrate.serving import tasks
+from torchcrate.serving import memory, tasks
 from torchcrate.serving.backends.base import Batch, Row
 from torchcrate.serving.batcher import Batcher
-from torchcrate.serving.config import MIB, Config
+from torchcrate.serving.budget import Budget, Claim, Room
+from torchcrate.serving.config import Config
 from torchcrate.serving.errors import RequestError, ServingError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.metrics import Metrics
-from torchcrate.serving.workers import Reserve, Workers
-
-_MASK_BYTES_A_PIXEL = 20
+from torchcrate.serving.workers import Job, Workers
 
 
 class Service:
@@ -28,14 +26,16 @@ class Service:
         self.config = config
         self.name = config.served_name or info.name
         self.metrics = Metrics()
-        self.workers = Workers(threads, config.decode_memory_mb * MIB)
+        row_bytes = memory.input_bytes(info.recipe.size) + memory.output_bytes(info)
+        self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes)
+        self.workers = Workers(threads, self.budget.scratch)
         self.batcher = Batcher(info.batch_size, self._observe_batch, config.inference_timeout)
         self.device: str | None = None  # known once the self-check has passed
         self.draining = False
         self.accepting = True
-        self.in_flight = 0  # requests for the model, from their headers to their answer
+        self.in_flight = 0  # requests for the model, from their headers until their answer is sent
         self.queued = 0
-        self.buffered = 0  # bytes of request bodies
+        self.metrics.watch(self.budget)
         self.metrics.queue_depth.set_function(lambda: self.queued)
         self.metrics.ready.set_function(lambda: self.status == "ready")
 
@@ -65,37 +65,62 @@ class Service:
         finally:
             self.queued -= places - held
 
-    async def predict(self, picture: bytes, **options: Any) -> dict[str, Any]:
-        """`options` are those of `tasks.answer`."""
-        recipe, limits = self.info.recipe, self.config.limits
+    @contextmanager
+    def request(self) -> Iterator[Claim]:
+        """Enter before a request's body is read, and leave once its answer has been sent."""
+        self.check_open()
+        claim = Claim(self.budget.buffer)
+        self.in_flight += 1
         try:
-            prepared = await self.workers.run(lambda reserve: prepare(picture, recipe, limits, reserve))
+            yield claim
+        finally:
+            claim.close()
+            self.in_flight -= 1
+
+    async def predict(
+        self, claim: Claim, picture: bytes, encode: Callable[[dict[str, Any]], bytes], **options: Any
+    ) -> bytes:
+        """The encoded answer takes the place of `picture` in `claim`. `options` are for `tasks.answer`."""
+        info, limits = self.info, self.config.limits
+
+        def answer(job: Job) -> bytes:
+            (row,) = room.rows
+            job.reserve(tasks.working_bytes(info, row, prepared.placement))
+            return encode(tasks.answer(info, row, prepared.placement, check=job.check, **options))
+
+        try:
+            async with self.budget.tensors.room(1) as room:
+                prepared = await self.workers.run(
+                    lambda job: prepare(picture, info.recipe, limits, job.reserve)
+                )
+                await self._run(prepared.array[None], room)
+                # Ranking classes takes less time than a change of thread; drawing masks does not.
+                if info.task == "classification":
+                    content = encode(tasks.answer(info, room.rows[0], prepared.placement, **options))
+                else:
+                    content = await self.workers.run(answer)
         except PictureError as error:
             raise RequestError(422 if isinstance(error, LimitError) else 400, str(error)) from None
-        (row,) = await self.infer(prepared.array[None])
-
-        def answer(reserve: Reserve | None = None) -> dict[str, Any]:
-            if reserve:
-                reserve(_MASK_BYTES_A_PIXEL * math.prod(prepared.placement.picture_size))
-            return tasks.answer(self.info, row, prepared.placement, **options)
-
-        try:
-            # Ranking classes takes less time than a change of thread; drawing masks does not.
-            return answer() if self.info.task == "classification" else await self.workers.run(answer)
         except ServingError as error:
             raise RequestError(500, str(error)) from None
+        claim.answer(len(content), in_place_of=len(picture))
+        return content
 
-    async def infer(self, inputs: Batch) -> list[Row]:
-        """Rows queue one batch at a time, so that a large request does not hold up the others."""
-        rows: list[Row] = []
-        for start in range(0, len(inputs), self.info.batch_size):
-            futures = self.batcher.submit(inputs[start : start + self.info.batch_size])
-            try:
-                rows += [await asyncio.wrap_future(future) for future in futures]
-            finally:
-                for future in futures:
-                    future.cancel()
-        return rows
+    @asynccontextmanager
+    async def infer(self, inputs: Batch) -> AsyncIterator[list[Row]]:
+        """The outputs for one batch at most. They count only inside the block, which must not nest."""
+        async with self.budget.tensors.room(len(inputs)) as room:
+            await self._run(inputs, room)
+            yield room.rows
+
+    async def _run(self, inputs: Batch, room: Room) -> None:
+        futures = self.batcher.submit(inputs)
+        try:
+            for future in futures:
+                self.budget.tensors.fill(room, await asyncio.wrap_future(future), inputs[0].nbytes)
+        finally:
+            for future in futures:
+                future.cancel()
 
     def _check_room(self, places: int) -> None:
         if self.queued + places > self.config.max_queue:

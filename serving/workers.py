@@ -1,53 +1,66 @@
-"""Threads for decoding and other work that would hold up the event loop, under one bound on memory."""
+"""Threads for decoding and other work that would hold up the event loop."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
-from torchcrate.serving.config import MIB
-from torchcrate.serving.errors import RequestError
+from torchcrate.serving.budget import Scratch
 
-Reserve = Callable[[int], None]
 _Result = TypeVar("_Result")
 
 
-class Workers:
-    def __init__(self, threads: int, memory: int) -> None:
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="worker")
-        self._memory = self._free = memory
-        self._freed = threading.Condition()
-        self._turnstile = threading.Lock()
+class _Abandoned(Exception):
+    """Nobody waits for the work any more."""
 
-    async def run(self, work: Callable[[Reserve], _Result]) -> _Result:
-        """`work` may call `reserve(size)` once, which waits until that many bytes are free.
 
-        They are held until `work` returns, even if its caller is cancelled. Cancelled work that has not
-        begun is dropped.
-        """
-        return await asyncio.wrap_future(self._pool.submit(self._with_memory, work))
+class Job:
+    """What work on a thread is given."""
 
-    def _with_memory(self, work: Callable[[Reserve], _Result]) -> _Result:
-        held = 0
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._held = 0
+        self._abandoned = False
 
-        def reserve(size: int) -> None:
-            nonlocal held
-            if size > self._memory:
-                raise RequestError(
-                    413,
-                    f"Decoding this could take {size // MIB + 1} MiB, and the limit is "
-                    f"{self._memory // MIB} MiB (TORCHCRATE_DECODE_MEMORY_MB). Send something smaller.",
-                )
-            # The turnstile keeps a stream of small jobs from starving a large one.
-            with self._turnstile, self._freed:
-                self._freed.wait_for(lambda: self._free >= size)
-                self._free -= size
-                held += size
+    def reserve(self, size: int) -> None:
+        """Wait until that many bytes are free, and hold them until the work ends. Call it once at most."""
+        self._scratch.take(size, self.check)
+        self._held = size
 
+    def check(self) -> None:
+        """End the work here if its caller was cancelled."""
+        if self._abandoned:
+            raise _Abandoned
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._scratch.give_back(0)  # wakes it if it waits
+
+    def do(self, work: Callable[["Job"], _Result]) -> _Result:
         try:
-            return work(reserve)
+            return work(self)
         finally:
-            with self._freed:
-                self._free += held
-                self._freed.notify()
+            self._scratch.give_back(self._held)
+
+
+class Workers:
+    def __init__(self, threads: int, scratch: Scratch) -> None:
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="worker")
+        self._scratch = scratch
+
+    async def run(self, work: Callable[[Job], _Result]) -> _Result:
+        """Cancelled work is dropped if it has not begun, and otherwise stops at its next `check`."""
+        job = Job(self._scratch)
+        future = self._pool.submit(job.do, work)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            job.abandon()
+            if not future.cancel():
+                # The thread still uses the caller's memory, which must count until it lets go.
+                with suppress(Exception):
+                    await asyncio.wrap_future(future)
+            raise
+        finally:
+            del future  # its exception's traceback holds this frame

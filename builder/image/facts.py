@@ -8,6 +8,7 @@ from typing import Self
 from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError
 from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.serving import memory
 from torchcrate.serving.folder import ModelFolder, Precision, Target, Task, Weights
 
 MODEL_LABEL = "dev.torchcrate.model"
@@ -40,6 +41,7 @@ class ModelFacts:
     labels_key: str | None  # changes with any class name or their order
     tolerances: dict[str, float]
     versions: dict[str, str]
+    output_bytes: int | None = None  # of one picture; 0.1.0 did not record it
 
     @classmethod
     def of(cls, folder: ModelFolder) -> Self:
@@ -50,6 +52,7 @@ class ModelFacts:
             file_size=folder.model_file.stat().st_size,
             classes=len(info.labels) if info.labels else None,
             labels_key=cache.key_of(info.labels) if info.labels else None,
+            output_bytes=memory.output_bytes(info),
         )
 
     def to_label(self) -> str:

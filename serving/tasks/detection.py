@@ -1,6 +1,7 @@
 """Boxes, with masks and keypoints where the model has them, in the upright picture's pixels."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,12 @@ from torchcrate.serving.tasks.classes import Labels, named
 
 
 def answer(
-    row: Row, labels: Labels, placement: Placement, input_size: tuple[int, int], min_score: float
+    row: Row,
+    labels: Labels,
+    placement: Placement,
+    input_size: tuple[int, int],
+    min_score: float,
+    check: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     scores = row["scores"]
     boxes = _in_picture(row["boxes"].reshape(-1, 2, 2), placement).reshape(-1, 4).tolist()
@@ -27,6 +33,7 @@ def answer(
         item: dict[str, Any] = named(int(row["labels"][at]), labels)
         item.update(score=round(float(scores[at]), 6), box=boxes[at])
         if "masks" in row:
+            check()
             box = (int(left), int(top), math.ceil(right), math.ceil(bottom))
             inside = row["masks"][at].reshape(row["masks"].shape[-2:]) > 0.5
             mask = Image.fromarray(masks.in_picture(inside, placement, input_size, box))

@@ -1,5 +1,6 @@
 """A class for each of the picture's pixels, and each class's area."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torchcrate.serving.tasks.classes import Labels, colour, named
 _PALETTE_SIZE = 256
 _PALETTE = b"".join(map(colour, range(_PALETTE_SIZE)))
 _ROWS_AT_ONCE = 256
+_SCORES_AT_ONCE = 1 << 18
 
 
 def answer(
@@ -21,14 +23,21 @@ def answer(
     labels: Labels,
     placement: Placement,
     input_size: tuple[int, int],
+    check: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     height, width = placement.picture_size
     count = max(len(scores), 2)
-    winners = _winners(scores, are_probabilities).astype(np.uint8 if count <= _PALETTE_SIZE else np.uint16)
+    winners = np.empty(scores.shape[1:], np.uint8 if count <= _PALETTE_SIZE else np.uint16)
+    # In strips, because argmax copies its input.
+    step = max(1, _SCORES_AT_ONCE // scores[:, 0].size)
+    for top in range(0, len(winners), step):
+        check()
+        winners[top : top + step] = _winners(scores[:, top : top + step], are_probabilities)
     mask = masks.in_picture(winners, placement, input_size, (0, 0, width, height))
     # bincount widens its input to 8 bytes a pixel, which is much for a large photograph.
     strips = (mask[top : top + _ROWS_AT_ONCE].ravel() for top in range(0, height, _ROWS_AT_ONCE))
     areas = np.sum([np.bincount(strip, minlength=count) for strip in strips], axis=0).tolist()
+    check()
     picture = Image.fromarray(mask)
     if count <= _PALETTE_SIZE:
         picture.putpalette(_PALETTE)

@@ -6,7 +6,7 @@ import hmac
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -14,11 +14,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torchcrate.serving import logs
+from torchcrate.serving.budget import without_frames
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.service import Service
-from torchcrate.serving.web.responses import error_response
+from torchcrate.serving.web.responses import CLIENT_LEFT, error_response
 
-CLIENT_LEFT = 499
+# The scope's key for an ExitStack that closes once the answer has been sent.
+UNTIL_SENT = "torchcrate.until_sent"
 _CLOSE = (b"connection", b"close")
 
 
@@ -37,9 +39,12 @@ class Gateway:
         try:
             if not authorised and not self._is_health(scope["path"]):
                 raise _unauthorised(scope["path"])
-            await self._app(scope, exchange.receive, exchange.send)
+            with ExitStack() as scope[UNTIL_SENT]:
+                await self._app(scope, exchange.receive, exchange.send)
         except RequestError as error:
-            failure = error_response(error.status, reason := str(error))
+            failure = error_response(error.status, reason := str(without_frames(error)))
+            if exchange.status:  # only a client's leaving interrupts an answer
+                exchange.status = CLIENT_LEFT
         except HTTPException as error:
             failure = error_response(error.status_code, reason := error.detail, error.headers)
         except Exception as error:

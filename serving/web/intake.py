@@ -9,10 +9,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from starlette.requests import Request
 from starlette.responses import Response
 
+from torchcrate.serving.budget import Claim
 from torchcrate.serving.config import MIB
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.service import Service
-from torchcrate.serving.web.gateway import CLIENT_LEFT
+from torchcrate.serving.web.gateway import UNTIL_SENT
+from torchcrate.serving.web.responses import CLIENT_LEFT, departure
 
 Endpoint = Callable[[Service, Request], Awaitable[Response]]
 
@@ -22,30 +24,23 @@ _INFLATE_STEP = 256 * 1024
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
-def with_body(handle: Callable[[Service, Request, bytes], Awaitable[Response]]) -> Endpoint:
+def with_body(handle: Callable[[Service, Request, "Body"], Awaitable[Response]]) -> Endpoint:
     """Give `handle` the body and one place in the queue, and cancel it if the client leaves."""
 
     @functools.wraps(handle)
     async def endpoint(service: Service, request: Request) -> Response:
-        service.check_open()
-        body = _Body(service)
-        service.in_flight += 1
-        try:
-            data = await body.read(request)
-            # Only now, so that slow uploads cannot fill the queue.
-            with service.queue_places(1):
-                return await _while_connected(request, functools.partial(handle, service, request, data))
-        finally:
-            body.release()
-            service.in_flight -= 1
+        body = Body(service, request.scope[UNTIL_SENT].enter_context(service.request()))
+        await body.read(request)
+        # Only now, so that slow uploads cannot fill the queue.
+        with service.queue_places(1):
+            return await _while_connected(request, functools.partial(handle, service, request, body))
 
     return endpoint
 
 
 async def _while_connected(request: Request, work: Callable[[], Awaitable[Response]]) -> Response:
     async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        await departure(request.receive)
         patience.reschedule(0)
 
     try:
@@ -59,17 +54,18 @@ async def _while_connected(request: Request, work: Callable[[], Awaitable[Respon
         raise RequestError(CLIENT_LEFT, "The client left.") from None
 
 
-class _Body:
-    """Counts against the server's buffer from its first byte until its request is answered."""
+class Body:
+    """Counts in its request's claim from its first byte."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, claim: Claim) -> None:
+        self.claim = claim
         self._service = service
         self._buffer = io.BytesIO()
-        self._size = 0
 
-    async def read(self, request: Request) -> bytes:
+    async def read(self, request: Request) -> None:
         inflater = _inflater(request.headers.get("content-encoding", ""))
-        self._check(int(request.headers.get("content-length", 0)))
+        self._check_size(announced := int(request.headers.get("content-length", 0)))
+        self.claim.check(announced)
         loop, seconds = asyncio.get_running_loop(), self._service.config.upload_timeout
         received = milestone = 0
         more = True
@@ -93,22 +89,16 @@ class _Body:
                         await asyncio.sleep(0)  # a few bytes can inflate for a long time
         except TimeoutError:
             raise RequestError(408, f"The upload stalled for {seconds} s.") from None
-        return self._buffer.getvalue()
 
-    def release(self) -> None:
-        self._service.buffered -= self._size
-        self._buffer.close()
+    def take(self) -> bytes:
+        """Once only, so that the body is freed as soon as the taker has what it needs of it."""
+        with self._buffer:
+            return self._buffer.getvalue()
 
     def _keep(self, piece: bytes) -> None:
-        self._check(len(piece))
+        self._check_size(self.claim.size + len(piece))
+        self.claim.add(len(piece))
         self._buffer.write(piece)
-        self._size += len(piece)
-        self._service.buffered += len(piece)
-
-    def _check(self, more: int) -> None:
-        self._check_size(self._size + more)
-        if self._service.buffered + more > self._service.config.buffer_mb * MIB:
-            raise RequestError(429, "The server holds as many uploads as it can. Try again shortly.")
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._service.config.max_body):

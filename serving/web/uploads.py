@@ -26,23 +26,30 @@ def is_form(body: bytes, content_type: str) -> bool:
 
 def form_pictures(body: bytes, content_type: str, most: int) -> list[Upload]:
     """Under any field name. Text fields beside them are left out."""
-    parts = _parts(body, content_type, most)
+    parts: list[Upload] = []
+    try:
+        _read_parts(body, content_type, most, parts)
+        return _pictures(parts)
+    finally:
+        parts.clear()  # the parser refers to itself, so it and this list outlive the call
+
+
+def _pictures(parts: list[Upload]) -> list[Upload]:
     pictures = [part for part in parts if part.is_file or formats.is_listed(part.data)] or parts[:1]
     if not pictures:
         raise RequestError(400, "The form holds no picture. Add one as a file, under any field name.")
     return pictures
 
 
-def _parts(body: bytes, content_type: str, most: int) -> list[Upload]:
-    parts: list[Upload] = []
-    headers, pieces, ended = bytearray(), list[bytes](), list[bool]()
+def _read_parts(body: bytes, content_type: str, most: int, parts: list[Upload]) -> None:
+    headers, content, ended = bytearray(), bytearray(), list[bool]()
 
     def end_part() -> None:
         if len(parts) >= most + _SPARE_FIELDS:
             raise RequestError(413, f"A request can hold {most} pictures at most. Send them in several.")
-        parts.append(_upload(bytes(headers), b"".join(pieces)))
+        parts.append(_upload(bytes(headers), bytes(content)))
         headers.clear()
-        pieces.clear()
+        content.clear()
 
     try:
         if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
@@ -53,7 +60,7 @@ def _parts(body: bytes, content_type: str, most: int) -> list[Upload]:
                 "on_header_field": lambda data, start, end: headers.extend(data[start:end].lower() + b":"),
                 "on_header_value": lambda data, start, end: headers.extend(data[start:end]),
                 "on_header_end": lambda: headers.extend(b"\n"),
-                "on_part_data": lambda data, start, end: pieces.append(data[start:end]),
+                "on_part_data": lambda data, start, end: content.extend(memoryview(data)[start:end]),
                 "on_part_end": end_part,
                 "on_end": lambda: ended.append(True),
             },
@@ -62,7 +69,8 @@ def _parts(body: bytes, content_type: str, most: int) -> list[Upload]:
             raise FormParserError("it ends before its closing boundary")
     except ValueError as error:
         raise RequestError(400, f"The multipart form cannot be read: {error}.") from None
-    return parts
+    finally:
+        content.clear()
 
 
 def _upload(headers: bytes, data: bytes) -> Upload:

@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from contextlib import closing
 from typing import Any
 
 from starlette.requests import Request
@@ -13,16 +12,18 @@ from torchcrate.serving.backends.base import Row
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.service import Service
 from torchcrate.serving.web import tensors
-from torchcrate.serving.web.intake import with_body
-from torchcrate.serving.web.output_budget import OutputBudget
-from torchcrate.serving.web.responses import json_response
-from torchcrate.serving.workers import Reserve
+from torchcrate.serving.web.intake import Body, with_body
+from torchcrate.serving.web.output_budget import answer_tensors
+from torchcrate.serving.web.responses import Answer, json_response
+from torchcrate.serving.workers import Job
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _PLATFORMS = {"torchscript": "pytorch_torchscript", "export": "pytorch_export", "onnx": "onnx_onnxv1"}
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 # Parsed, the three bytes of `[],` become a Python list and a node of the parser's own.
 _MEMORY_A_JSON_BYTE = 32
+# Binary data is aligned, and searched for NaN.
+_MEMORY_A_BINARY_BYTE = 2
 
 
 async def server_metadata(service: Service, request: Request) -> Response:
@@ -56,32 +57,28 @@ async def model_config(service: Service, request: Request) -> Response:
 
 
 @with_body
-async def infer(service: Service, request: Request, body: bytes) -> Response:
-    header = request.headers.get(_JSON_LENGTH)
+async def infer(service: Service, request: Request, body: Body) -> Response:
     coding = _accepted_coding(request.headers.get("accept-encoding", ""))
+    headers = {"Content-Encoding": coding} if coding else {}
 
-    def parse(reserve: Reserve) -> tensors.Inference:
-        reserve(_MEMORY_A_JSON_BYTE * tensors.json_length(header, body))
-        return tensors.parse(body, header, service.info)
+    def parse(job: Job) -> tensors.Inference:
+        data, header = body.take(), request.headers.get(_JSON_LENGTH)
+        length = tensors.json_length(header, data)
+        job.reserve(_MEMORY_A_JSON_BYTE * length + _MEMORY_A_BINARY_BYTE * (len(data) - length))
+        return tensors.parse(data, header, service.info)
 
-    def respond(reserve: Reserve) -> Response:
-        reserve(budget.encoding)
+    def encode(rows: list[Row]) -> bytes:
         content, length = tensors.encode(inference, rows, service.info, service.name)
-        headers = {} if length is None else {_JSON_LENGTH: str(length)}
-        if coding:
-            content = zlib.compress(content, 1, _WINDOW_BITS[coding])
-            headers["Content-Encoding"] = coding
-        return Response(
-            content, 200, headers, "application/json" if length is None else "application/octet-stream"
-        )
+        if length is not None:
+            headers[_JSON_LENGTH] = str(length)
+        return zlib.compress(content, 1, _WINDOW_BITS[coding]) if coding else content
 
     inference = await service.workers.run(parse)
-    rows: list[Row] = []
-    step = service.info.batch_size
-    with closing(OutputBudget(service, inference, len(body))) as budget:
-        for start in range(0, len(inference.inputs), step):
-            rows += budget.keep(await service.infer(inference.inputs[start : start + step]))
-        return await service.workers.run(respond)
+    # The inputs take the body's place, and `0,` is shorter than its float.
+    body.claim.add(max(0, inference.inputs.nbytes - body.claim.size))
+    content = await answer_tensors(service, body.claim, inference, encode)
+    media_type = "application/octet-stream" if _JSON_LENGTH in headers else "application/json"
+    return Answer([content], 200, headers, media_type)
 
 
 def _signature(info: ModelInfo) -> dict[str, Any]:

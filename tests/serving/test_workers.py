@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.serving.process import PATIENCE
+from torchcrate.serving.budget import Scratch
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.workers import Workers
 
@@ -13,8 +14,8 @@ def test_work_runs_in_parallel_up_to_the_memory_bound():
     running, counts = set(), []
     three_at_once = threading.Barrier(3, timeout=PATIENCE)
 
-    def work(reserve):
-        reserve(30)
+    def work(job):
+        job.reserve(30)
         running.add(threading.get_ident())
         three_at_once.wait()
         time.sleep(0.005)
@@ -22,7 +23,7 @@ def test_work_runs_in_parallel_up_to_the_memory_bound():
         running.remove(threading.get_ident())
 
     async def main():
-        workers = Workers(threads=8, memory=100)
+        workers = Workers(8, Scratch(100))
         await asyncio.gather(*(workers.run(work) for _ in range(24)))
 
     asyncio.run(main())
@@ -30,17 +31,17 @@ def test_work_runs_in_parallel_up_to_the_memory_bound():
 
 
 def test_work_past_the_bound_is_refused_and_a_failure_frees_its_memory():
-    def fail(reserve):
-        reserve(100)
+    def fail(job):
+        job.reserve(100)
         raise ValueError
 
     async def main():
-        workers = Workers(threads=1, memory=100)
+        workers = Workers(1, Scratch(100))
         with pytest.raises(RequestError, match="TORCHCRATE_DECODE_MEMORY_MB"):
-            await workers.run(lambda reserve: reserve(101))
+            await workers.run(lambda job: job.reserve(101))
         with pytest.raises(ValueError):
             await workers.run(fail)
-        await asyncio.wait_for(workers.run(lambda reserve: reserve(100)), PATIENCE)
+        await asyncio.wait_for(workers.run(lambda job: job.reserve(100)), PATIENCE)
 
     asyncio.run(main())
 
@@ -49,7 +50,7 @@ def test_cancelled_work_that_has_not_begun_is_dropped():
     done, go = [], threading.Event()
 
     async def main():
-        workers = Workers(threads=1, memory=1)
+        workers = Workers(1, Scratch(1))
         jobs = [lambda _: go.wait(PATIENCE), lambda _: done.append("dropped"), lambda _: done.append("kept")]
         first, dropped, kept = (asyncio.create_task(workers.run(job)) for job in jobs)
         await asyncio.sleep(0)
