@@ -30,8 +30,6 @@ _TICK_SECONDS = 0.2
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # TorchScript orders some of what it saves by Python's string hashes
     "PYTHONIOENCODING": "utf-8:backslashreplace",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "ORT_DISABLE_TELEMETRY": "1",
 }
 
 

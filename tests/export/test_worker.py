@@ -45,7 +45,7 @@ def hangs(fifo):
 @pytest.fixture(autouse=True)
 def code(tmp_path, monkeypatch):
     (tmp_path / "theirs.py").write_text(CODE)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
 
 def test_results_and_progress_come_back_and_prints_stay_off_stdout(capfd, caplog):
