@@ -13,6 +13,7 @@ flags = $(if $(filter-out 0,$(value JSON)),--json) $(if $(filter-out 0,$(value V
 torchcrate = @set -f; exec .venv/bin/torchcrate $@ $(flags) $(call given,CONFIG,--config) $$ARGS
 pytest = @set -f; PATH="$$PWD/.venv/tools/bin:$$PATH" exec .venv/bin/python -m pytest $$ARGS
 venv := .venv/.installed
+dev := .venv/.installed-dev
 
 .PHONY: help setup engine export render image smoke lock predict serve run push inspect save manifests deploy \
 	undeploy compare bench tune doctor clean lint test test-quick test-cluster test-gpu benchmark requirements
@@ -24,6 +25,9 @@ setup: engine ## Make .venv, and find, start or install a container engine
 
 $(venv): requirements.lock pyproject.toml
 	@scripts/setup/venv.sh >&2
+
+$(dev): requirements-dev.lock $(venv)
+	@scripts/setup/venv.sh dev >&2
 
 engine: $(venv)
 	@scripts/setup/engine.sh >&2
@@ -64,29 +68,32 @@ serve: $(venv) ## FOLDER=... [PORT=...]: serve with no container
 compare: $(venv) ## A=... B=...: list the weights that differ
 	$(torchcrate)
 
-lint: $(venv) ## ruff, mypy and the import rules
+lint: $(dev) ## ruff, mypy and the import rules
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy -p torchcrate
+	.venv/bin/mypy -p torchcrate.builder -p torchcrate.serving -p torchcrate.preprocessing
 	.venv/bin/mypy scripts
 	.venv/bin/lint-imports
 
-test: engine ## All tests that need no cluster or GPU; builds a real image
+test: engine $(dev) ## All tests that need no cluster or GPU; builds a real image
 	@scripts/setup/test_tools.sh >&2
 	$(pytest)
 
-test-quick: $(venv) ## The tests that need no engine and no download
+test-quick: $(dev) ## The tests that need no engine and no download
 	$(pytest) -m "not (slow or engine or cluster or gpu)"
 
-test-cluster: engine ## Deploy to a throwaway Kubernetes cluster
+test-cluster: engine $(dev) ## Deploy to a throwaway Kubernetes cluster
 	@set -f; exec scripts/cluster/run.sh $$ARGS
 
-test-gpu: $(venv) ## The checks that need an NVIDIA GPU
+test-gpu: $(dev) ## The checks that need an NVIDIA GPU
 	$(pytest) -m gpu
 
-benchmark: $(venv) ## Measure against a hand-written pipeline and other servers
+benchmark: $(dev) ## Measure against a hand-written pipeline and other servers
 	@set -f; exec .venv/bin/python -m scripts.benchmark $$ARGS
 
-requirements: $(venv) ## Update requirements.lock after a change to pyproject.toml
-	.venv/bin/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
-		--generate-hashes --no-header --no-annotate --output-file requirements.lock
+compile = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
+requirements: $(venv) ## Update both lock files after a change to pyproject.toml
+	$(compile) pyproject.toml --all-extras --group setup --output-file requirements.lock
+	$(compile) --group dev --constraints requirements.lock --output-file requirements-dev.lock \
+		$$(sed -n 's/^\([a-z][^=]*\)==.*/--no-emit-package=\1/p' requirements.lock)

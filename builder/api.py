@@ -9,20 +9,21 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torchcrate.builder import output, pipeline
 from torchcrate.builder.errors import InputError, StepError, TorchcrateError
-from torchcrate.builder.image.result import Image
-from torchcrate.builder.model.export import export_module
-from torchcrate.builder.model.result import Export
+from torchcrate.builder.export import out_dir
+from torchcrate.builder.export.cached import export_module
+from torchcrate.builder.export.types import Export
+from torchcrate.builder.image.types import Image
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.resolve import from_keywords
-from torchcrate.builder.ship import push as pushing
+from torchcrate.builder.workflows import image
+from torchcrate.builder.workflows import push as pushing
 from torchcrate.serving.folder import ModelInfo
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from torchcrate.builder.model.state import Difference
+    from torchcrate.builder.sources.state_dict import Difference
 
 __all__ = [
     "Exported",
@@ -51,22 +52,22 @@ def _prepare(model: Model, keywords: dict[str, Any]) -> tuple[Settings, Export |
     if isinstance(model, str | PathLike):
         return from_keywords({**keywords, "model": fspath(model)}), None
     settings = from_keywords(keywords)
-    output.check(settings)
-    return settings, pipeline.gated(export_module(model, settings.model), settings)
+    out_dir.check(settings)
+    return settings, image.gated(export_module(model, settings.model), settings)
 
 
 def export(model: Model, **settings: Any) -> Exported:
     """Save and verify a model: anything that MODEL takes, or a module, which is left as it was."""
     resolved, exported = _prepare(model, settings)
-    exported = pipeline.export(resolved, exported)
+    exported = image.export(resolved, exported)
     return Exported(
-        output.artifact_path(resolved.output.out_dir, exported), exported.folder.info, exported.report
+        out_dir.artifact_path(resolved.output.out_dir, exported), exported.folder.info, exported.report
     )
 
 
 def build_image(model: Model, **settings: Any) -> Image:
     """Export, build, run the smoke test and tag. `str(image.reference)` is the image's name."""
-    return pipeline.image(*_prepare(model, settings))
+    return image.image(*_prepare(model, settings))
 
 
 def push(model: Model, *, registry: str, **settings: Any) -> str:
@@ -78,6 +79,6 @@ def compare(
     left: str | PathLike[str], right: str | PathLike[str], ignore: Iterable[str] = ()
 ) -> "list[Difference]":
     """The parameters and buffers that differ between two checkpoints or exported files."""
-    from torchcrate.builder.model.checkpoint.compare import compare_files
+    from torchcrate.builder.sources.checkpoint.compare import compare_files
 
     return compare_files(left, right, ignore)

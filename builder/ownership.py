@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model.sources.spec import Factory, Scripted, source_of
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.resolve import GROUPS
+from torchcrate.builder.sources import source_of
 
 RECORD_FILE = ".torchcrate-files.json"
 _BEING_WRITTEN = "being written"
@@ -27,9 +27,8 @@ def inputs_of(settings: Settings) -> dict[str, Path]:
         if isinstance(value, Path) and name != "out_dir"
     }
     with suppress(InputError):  # A module in memory has no MODEL, and the export reports a wrong one.
-        match source_of(settings.model):
-            case Scripted(path) | Factory(Path() as path):
-                inputs["MODEL"] = path
+        if path := source_of(settings.model).input_path:
+            inputs["MODEL"] = path
     if settings.config:
         inputs["CONFIG"] = settings.config
     if settings.image.template:

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from torchcrate.builder.errors import TorchcrateError
-from torchcrate.builder.model import export
-from torchcrate.builder.model.sources import zoo
+from torchcrate.builder.export import cached
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, startup
-from torchcrate.serving.batcher import batch_sizes
+from torchcrate.builder.sources.from_torchvision import zoo
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import startup
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.server.batcher import batch_sizes
 
 SMALL = {"classification": 64, "segmentation": 96, "detection": 160}
 FEW_BOXES = {"rpn_post_nms_top_n_test": 50, "box_detections_per_img": 10}
@@ -37,18 +38,18 @@ def small(name: str) -> dict[str, Any]:
 
 def try_model(settings: ModelSettings, name: str) -> dict[str, Any]:
     """The export's own verification, then the start-up that an image would run."""
-    from torchcrate.builder.model import convert
+    from torchcrate.builder.export import convert
 
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / name
         try:
-            report = convert.from_settings(settings, {}, name, export.check(settings), ".png", path)["report"]
+            report = convert.from_settings(settings, {}, name, cached.check(settings), ".png", path)["report"]
         except TorchcrateError as error:
             return {"failure": error.problem}
         gc.collect()
         folder = ModelFolder.open(path)
         try:
-            model = backends.load(folder, "auto")
+            model = runtimes.load(folder, "auto")
             proven = startup.prove(model, folder, batch_sizes(folder.info.batch_size))
         except startup.SelfCheckError as error:
             return {"failure": error.verdict.reason}

@@ -12,7 +12,7 @@ FORMAT_VERSION = 2
 INFO_FILE = "model.json"
 TF32_TOLERANCE = 1e-2  # the largest relative error on a GPU that may use TF32
 
-Task = Literal["classification", "detection", "segmentation", "raw"]
+Task = str  # a name in `tasks.TASKS`
 Precision = Literal["fp32", "fp16", "bf16"]
 Target = Literal["gpu", "cpu"]
 
@@ -46,7 +46,7 @@ class ModelInfo:
     device: Target
     precision: Precision
     batch_size: int
-    task: Task
+    task: str
     recipe: Recipe
     labels: tuple[str, ...] | None
     input: TensorSpec
@@ -59,6 +59,7 @@ class ModelInfo:
     expected: str
     probabilities: bool = False  # the model itself ends in a softmax or a sigmoid
     answer: str | None = None  # the file with the sample's final answer; format version 1 has none
+    runtime: str | None = None  # None for the format's usual one
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -128,5 +129,5 @@ class ModelFolder:
             return cls(path, ModelInfo.from_json(data))
         except OSError as error:
             raise FolderError(f"Cannot read {path / INFO_FILE}: {error.strerror}. {remedy}") from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise FolderError(f"{path / INFO_FILE} is damaged ({error!r}). {remedy}") from error

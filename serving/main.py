@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchcrate.serving import cpus, logs
-from torchcrate.serving.config import Config
 from torchcrate.serving.errors import ServingError, last_line
 from torchcrate.serving.folder import ModelFolder
-from torchcrate.serving.listener import listen
+from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.listener import listen
 
 _TERMINATION_LOG = "/dev/termination-log"
 _LIGHT_MODEL_BYTES = 1_000_000
@@ -74,7 +74,7 @@ def serve(
 
     import uvloop
 
-    from torchcrate.serving.server import Server
+    from torchcrate.serving.server.lifecycle import Server
 
     uvloop.run(run())
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchcrate.serving.backends.base import Row
 from torchcrate.serving.errors import ServingError
-from torchcrate.serving.folder import Task
 
-_ONLY_NAME = {"classification": "logits", "segmentation": "out"}
+Batch = NDArray[np.float32]
+# One picture's outputs, by the names in `ModelInfo.outputs`, without the batch dimension.
+Row = dict[str, NDArray[Any]]
 
 
 def plain(output: Any) -> Any:
@@ -25,8 +25,8 @@ def plain(output: Any) -> Any:
     return output
 
 
-def leaves(output: Any, task: Task) -> dict[str, Any]:
-    """Every leaf by name: `logits`, a dict's `out`, a tuple's `output_0`, a nested `features_1`."""
+def leaves(output: Any, only_name: str) -> dict[str, Any]:
+    """Every leaf by name: `only_name` for a lone one, a dict's key, `output_0` in a tuple, `features_1`."""
     found: dict[str, Any] = {}
 
     def walk(value: Any, name: str) -> None:
@@ -39,7 +39,7 @@ def leaves(output: Any, task: Task) -> dict[str, Any]:
         elif name in found:
             raise ServingError(f"Two of the model's outputs would be named {name!r}. Rename one.")
         else:
-            found[name or _ONLY_NAME.get(task, "output")] = value
+            found[name or only_name] = value
 
     walk(plain(output), "")
     return found
@@ -60,24 +60,15 @@ def split(arrays: Mapping[str, NDArray[Any]], count: int) -> list[Row]:
     return rows
 
 
-def rows_of(output: Any, count: int, task: Task, to_array: Callable[[Any], NDArray[Any]]) -> list[Row]:
-    def arrays(value: Any) -> Row:
-        found = {name: to_array(leaf) for name, leaf in leaves(value, task).items()}
-        for name, array in found.items():
-            if array.dtype.kind not in "biuf":
-                raise ServingError(
-                    f"The output {name!r} does not hold real numbers. "
-                    "Return tensors, or tuples, lists and dicts of them."
-                )
-        return {
-            name: a.astype(np.float32, copy=False) if a.dtype.kind == "f" else a for name, a in found.items()
-        }
-
-    if task == "detection":
-        if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], list):
-            output = output[1]  # torchvision's scripted detectors give (losses, detections)
-        if isinstance(output, list | tuple) and all(isinstance(item, Mapping) for item in output):
-            if len(output) != count:
-                raise ServingError(f"The detector gave {len(output)} results for {count} pictures.")
-            return [arrays(item) for item in output]
-    return split(arrays(output), count)
+def arrays_of(
+    output: Any, only_name: str, to_array: Callable[[Any], NDArray[Any]]
+) -> dict[str, NDArray[Any]]:
+    """Every leaf as an array. Floats become float32."""
+    found = {name: to_array(leaf) for name, leaf in leaves(output, only_name).items()}
+    for name, array in found.items():
+        if array.dtype.kind not in "biuf":
+            raise ServingError(
+                f"The output {name!r} does not hold real numbers. "
+                "Return tensors, or tuples, lists and dicts of them."
+            )
+    return {name: a.astype(np.float32, copy=False) if a.dtype.kind == "f" else a for name, a in found.items()}

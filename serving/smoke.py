@@ -8,12 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torchcrate.serving import backends, cpus, devices, logs, startup
-from torchcrate.serving.batcher import batch_sizes
-from torchcrate.serving.config import Config
+from torchcrate.serving import cpus, logs, runtimes
+from torchcrate.serving.checks import startup
+from torchcrate.serving.checks.libraries import check_cuda_libraries
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder
-from torchcrate.serving.libraries import check_cuda_libraries
+from torchcrate.serving.server.batcher import batch_sizes
+from torchcrate.serving.server.config import Config
 
 
 def smoke_test(path: Path) -> dict[str, Any]:
@@ -22,14 +23,16 @@ def smoke_test(path: Path) -> dict[str, Any]:
     try:
         config = Config.read(os.environ)
         folder = ModelFolder.open(path)
-        model = backends.load(folder, "auto", config.threads_an_instance(config.threads or cpus.available()))
+        model = runtimes.load(folder, "auto", config.threads_an_instance(config.threads or cpus.available()))
         told.update(device=model.device, device_name=model.device_name)
         if folder.info.device == "gpu":
             told["libraries"] = check_cuda_libraries()
-            told["no_gpu_reason"] = devices.gpu_problem() or ""
+            told["no_gpu_reason"] = (
+                runtimes.for_format(folder.info.format, folder.info.runtime).gpu_problem() or ""
+            )
         verdict = startup.prove(model, folder, batch_sizes(folder.info.batch_size), config.speed_ups).verdict
         # The image is only good if its default command can start, too.
-        for module in ("uvloop", "torchcrate.serving.main", "torchcrate.serving.server"):
+        for module in ("uvloop", "torchcrate.serving.main", "torchcrate.serving.server.lifecycle"):
             importlib.import_module(module)
     except startup.SelfCheckError as error:
         verdict = error.verdict

@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before any import: tests also use these libraries directly, and run earlier releases.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -8,6 +9,10 @@ import pytest
 from hypothesis import settings
 
 from torchcrate.builder.settings.resolve import GROUPS, fields_of
+
+# A shell starts a background job with SIGINT ignored, and every program that a test starts would inherit
+# that. A handler is not inherited, so with one here they get Ctrl-C as they do in a terminal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=1500)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parent.parent
-CAT = REPOSITORY / "builder" / "model" / "sample" / "cat.png"
+CAT = REPOSITORY / "builder" / "sample" / "cat.png"
 TORCHCRATE = [sys.executable, "-m", "torchcrate.builder.cli"]
 
 # From timm's own resnet50.a1_in1k and its own transform.

@@ -12,7 +12,7 @@ from torchcrate.serving.errors import ConfigError
 if TYPE_CHECKING:
     import socket
 
-    from torchcrate.serving.config import Config
+    from torchcrate.serving.server.config import Config
 
 
 def address_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,8 +23,8 @@ def address_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def bind(host: str | None, port: str | None) -> tuple["Config", "socket.socket"]:
     """A taken port or a bad variable is found here, before any slow work."""
-    from torchcrate.serving.config import Config
-    from torchcrate.serving.listener import listen
+    from torchcrate.serving.server.config import Config
+    from torchcrate.serving.server.listener import listen
 
     def first(flag: str | None, *names: str) -> str:
         values = [flag or "", *(os.environ.get(name, "") for name in names)]

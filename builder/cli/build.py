@@ -15,7 +15,8 @@ from torchcrate.builder.settings import Settings
 @command(*EXPORT)
 def export_command(variants: list[Settings], as_json: bool) -> None:
     """Save and verify the model file, and print its path."""
-    from torchcrate.builder import pipeline, report
+    from torchcrate.builder.workflows import image as pipeline
+    from torchcrate.builder.workflows import report
 
     def export(settings: Settings) -> str:
         exported = pipeline.export(settings)
@@ -36,7 +37,8 @@ def export_command(variants: list[Settings], as_json: bool) -> None:
 )
 def render_command(variants: list[Settings], context: Path | None, as_json: bool) -> None:
     """Print the Dockerfile. Needs no engine."""
-    from torchcrate.builder import pipeline, report
+    from torchcrate.builder.workflows import image as pipeline
+    from torchcrate.builder.workflows import report
 
     settings = single(variants)
     exported, text = pipeline.render(settings, context)
@@ -47,7 +49,8 @@ def render_command(variants: list[Settings], context: Path | None, as_json: bool
 @command(*IMAGE)
 def image_command(variants: list[Settings], as_json: bool) -> None:
     """Build the image, test it in a container, and print its name."""
-    from torchcrate.builder import pipeline, report
+    from torchcrate.builder.workflows import image as pipeline
+    from torchcrate.builder.workflows import report
 
     def build(settings: Settings) -> str:
         image = pipeline.image(settings)
@@ -62,7 +65,8 @@ def image_command(variants: list[Settings], as_json: bool) -> None:
 @click.argument("image")
 def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
     """Run the self-check of an existing IMAGE in a container."""
-    from torchcrate.builder import pipeline, report
+    from torchcrate.builder.workflows import image as pipeline
+    from torchcrate.builder.workflows import report
 
     facts, verdict = pipeline.smoke_test(image.strip(), single(variants).image.require_gpu)
     console.say(f"\n{console.table(report.smoke_rows(verdict))}\n")
@@ -81,7 +85,7 @@ def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
 def lock_command(variants: list[Settings], as_json: bool) -> None:
     """Pin the base, the wheels and the weights' revision in a file to commit."""
     from torchcrate.builder import ownership
-    from torchcrate.builder.locking import lock
+    from torchcrate.builder.workflows.lock import lock
 
     path = variants[0].output.lock_file
     for settings in variants:

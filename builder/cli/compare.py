@@ -44,11 +44,11 @@ def compare_command(
 
     Exits with 1 if any do, or exist on one side only.
     """
-    from torchcrate.builder.model import worker
+    from torchcrate.builder import worker
 
     with progress.step("Comparing"):
         found = worker.call(
-            "torchcrate.builder.model.checkpoint.compare:report", a, b, ignore, (key_a, key_b), allow_pickle
+            "torchcrate.builder.sources.checkpoint.compare:report", a, b, ignore, (key_a, key_b), allow_pickle
         )
     differences, compared = found["differences"], found["compared"]
     text = f"All {compared} tensors are identical."

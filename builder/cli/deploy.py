@@ -10,10 +10,11 @@ from torchcrate.builder.settings import Settings
 @command(*DEPLOY)
 def manifests_command(variants: Sequence[Settings], as_json: bool) -> None:
     """Print the Kubernetes manifests, with the image by digest. Never pushes."""
-    from torchcrate.builder.ship.kubernetes import manifests, target
-    from torchcrate.builder.ship.kubernetes.workload import warn_of_surprises
+    from torchcrate.builder.kubernetes import manifests
+    from torchcrate.builder.kubernetes.workload import warn_of_surprises
+    from torchcrate.builder.workflows import deploy
 
-    chosen = target.resolve(single(variants), may_push=False)
+    chosen = deploy.resolve(single(variants), may_push=False)
     warn_of_surprises(chosen.workload)
     objects = manifests.objects(chosen.workload)
     console.result(manifests.to_yaml(objects).rstrip("\n"), chosen.details | {"manifests": objects}, as_json)
@@ -22,17 +23,18 @@ def manifests_command(variants: Sequence[Settings], as_json: bool) -> None:
 @command(*DEPLOY)
 def deploy_command(variants: Sequence[Settings], as_json: bool) -> None:
     """Push, apply the manifests and wait for the rollout; go back if it fails."""
-    from torchcrate.builder.ship.kubernetes import manifests, release, target
-    from torchcrate.builder.ship.kubernetes.kubectl import Cluster
-    from torchcrate.builder.ship.kubernetes.workload import warn_of_surprises
+    from torchcrate.builder.kubernetes import manifests, release
+    from torchcrate.builder.kubernetes.kubectl import Cluster
+    from torchcrate.builder.kubernetes.workload import warn_of_surprises
+    from torchcrate.builder.workflows import deploy
 
     settings = single(variants)
-    target.check(settings)
+    deploy.check(settings)
     cluster = Cluster.choose(settings.deploy)
     console.say(f"Deploying to {cluster}.", "bold")
     if settings.model.model:
-        release.check(cluster, target.name_of(settings), settings.deploy)
-    chosen = target.resolve(settings, may_push=True)
+        release.check(cluster, deploy.name_of(settings), settings.deploy)
+    chosen = deploy.resolve(settings, may_push=True)
     workload = chosen.workload
     warn_of_surprises(workload)
     ready = release.deploy(cluster, workload)
@@ -50,11 +52,12 @@ def deploy_command(variants: Sequence[Settings], as_json: bool) -> None:
 @command(*DEPLOY)
 def undeploy_command(variants: Sequence[Settings], as_json: bool) -> None:
     """Remove what `deploy` made for MODEL, NAME or IMAGE, and nothing else."""
-    from torchcrate.builder.ship.kubernetes import release, target
-    from torchcrate.builder.ship.kubernetes.kubectl import Cluster
+    from torchcrate.builder.kubernetes import release
+    from torchcrate.builder.kubernetes.kubectl import Cluster
+    from torchcrate.builder.workflows import deploy
 
     settings = single(variants)
-    name = target.name_of(settings)
+    name = deploy.name_of(settings)
     cluster = Cluster.choose(settings.deploy)
     removed = release.undeploy(cluster, name)
     console.result(

@@ -14,7 +14,7 @@ from torchcrate.builder.settings import Settings
 @command("image")
 def doctor_command(variants: list[Settings], as_json: bool) -> None:
     """Check the engine, the GPU and its driver, and the disk."""
-    from torchcrate.builder.doctor import examine
+    from torchcrate.builder.cli.doctor import examine
 
     findings = list(examine(single(variants).image))
     rows: list[tuple[str, str, str]] = []
@@ -32,8 +32,8 @@ def doctor_command(variants: list[Settings], as_json: bool) -> None:
 @click.option("--all", "everything", is_flag=True, help="Also remove tagged images and the base.")
 def clean_command(dry_run: bool, everything: bool, as_json: bool) -> None:
     """Show and free the caches, untagged images and containers that torchcrate made."""
-    from torchcrate.builder.cleaning import survey
-    from torchcrate.builder.image.engine import connect_if_running
+    from torchcrate.builder.cli.clean import survey
+    from torchcrate.builder.image.engine.docker_api import connect_if_running
 
     if (engine := connect_if_running()) is None:
         warn("No engine answers, so only the cache is shown.")

@@ -41,7 +41,7 @@ def _describe(settings: Settings) -> str:
 
 
 def _refuse_shared_names(variants: Sequence[Settings]) -> None:
-    from torchcrate.builder.model.naming import model_name
+    from torchcrate.builder.sources.naming import model_name
 
     owners: dict[tuple[str, str | None], Settings] = {}
     sources: dict[str, str | None] = {}

@@ -119,8 +119,8 @@ def bench_command(
 
 
 def _bench_server(url: str, picture: Path | None, clients: int, duration: float, as_json: bool) -> None:
+    from torchcrate.builder.export.cached import CAT
     from torchcrate.builder.measure import load
-    from torchcrate.builder.model.export import CAT
 
     target = load.Target.parse(url, os.environ.get("TORCHCRATE_TOKEN", "").strip())
     body = (picture or CAT).read_bytes()
@@ -147,8 +147,8 @@ def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: 
 
     BATCH_SIZE, PRECISION and FORMAT, each a value or a list, say what to try.
     """
-    from torchcrate.builder import report
     from torchcrate.builder.measure import axes, findings, tune
+    from torchcrate.builder.workflows import report
 
     swept = ("batch_size", "precision", "format")
     space = tune.Space(*(axes.chosen(variants, key) for key in swept))

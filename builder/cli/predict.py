@@ -50,23 +50,25 @@ def predict_command(
     With several pictures, or --json, each line also names its picture.
     """
     from torchcrate.builder.cli import drawings
-    from torchcrate.preprocessing.decode import decode
-    from torchcrate.preprocessing.pipeline import prepare
-    from torchcrate.serving import backends
-    from torchcrate.serving.tasks import answer
-    from torchcrate.serving.tasks.drawing import drawn
+    from torchcrate.serving import runtimes
+    from torchcrate.serving.checks import selfcheck, stored_answer
+    from torchcrate.serving.predictor import Predictor
+    from torchcrate.serving.tasks.base import Options
 
     folder = ModelFolder.open(path)
-    info = folder.info
-    if draw and info.task == "raw":
+    info, predictor = folder.info, Predictor(folder.info)
+    if draw and not predictor.task.drawable:
         raise InputError("--draw: this model's outputs are not classes, boxes or a mask.", "Leave it out.")
     targets = drawings.targets(draw, pictures, folder) if draw else {}
+    if folder.answer_file:
+        sample, expected = selfcheck.read_proof(folder)
+        stored_answer.require_same(folder, expected, sample)
     model = None
     failed = 0
     for picture in pictures:
         about = {"picture": str(picture)} if as_json or len(pictures) > 1 else {}
         try:
-            prepared = prepare(data := picture.read_bytes(), info.recipe)
+            prepared = predictor.preprocess(data := picture.read_bytes())
         except PictureError as error:
             if len(pictures) == 1:
                 raise InputError(f"{picture}: {error}") from error
@@ -75,7 +77,7 @@ def predict_command(
             console.result(json.dumps(line := {**about, "error": str(error)}), line, as_json)
             continue
         if model is None:
-            model = backends.load(folder, os.environ.get("TORCHCRATE_DEVICE", "").strip().lower() or "auto")
+            model = runtimes.load(folder, os.environ.get("TORCHCRATE_DEVICE", "").strip().lower() or "auto")
             progress.note("Running %s on: %s", info.file, model.device_name)
         try:
             (row,) = model.run(prepared.array[None])
@@ -84,9 +86,9 @@ def predict_command(
                 f"The model failed on {picture}: {last_line(error)}.",
                 "Check that forward takes any picture. If the GPU is the cause, set TORCHCRATE_DEVICE=cpu.",
             ) from error
-        result = answer(info, row, prepared.placement, top_k, min_score)
+        result = predictor.postprocess(row, prepared, Options(top_k, min_score))
         if target := targets.get(picture):
-            drawings.save(drawn(decode(data), result), target)
+            drawings.save(predictor.draw(data, result), target)
             progress.note("Drew %s", target)
         details = {"artifact": str(folder.model_file), "method": info.method, "device": model.device}
         console.result(json.dumps(about | result), about | details | result, as_json)

@@ -16,9 +16,9 @@ from torchcrate.builder.settings import Settings
 @options.command(*options.PUSH)
 def push_command(variants: list[Settings], as_json: bool) -> None:
     """Build if needed, push the verified image, and print it by digest."""
-    from torchcrate.builder import report
-    from torchcrate.builder.ship.push import push, registry_of
-    from torchcrate.builder.ship.signing import Signer
+    from torchcrate.builder.registry.signing import Signer
+    from torchcrate.builder.workflows import report
+    from torchcrate.builder.workflows.push import push, registry_of
 
     if len(variants) > 1:
         # These would fail every variant alike.
@@ -61,11 +61,12 @@ def inspect_command(image: str, remote: bool, sbom: bool, variants: list[Setting
     except ValueError as error:
         raise InputError(f"{image!r} is not an image's name.", str(error)) from error
 
-    from torchcrate.builder.ship import describe, inspect
+    from torchcrate.builder.cli import inspection_table
+    from torchcrate.builder.registry import inspection
 
-    found = inspect.inspect(reference, variants[0].push, remote=remote or sbom)
+    found = inspection.inspect(reference, variants[0].push, remote=remote or sbom)
     if not sbom:
-        console.result(console.table(describe.rows(found)), describe.details(found), as_json)
+        console.result(console.table(inspection_table.rows(found)), inspection_table.details(found), as_json)
     elif found.sbom:
         console.result(json.dumps(found.sbom, indent=1), found.sbom, as_json)
     else:
@@ -82,10 +83,12 @@ def inspect_command(image: str, remote: bool, sbom: bool, variants: list[Setting
 )
 def save_command(archive: Path | None, variants: list[Settings], as_json: bool) -> None:
     """Build if needed, and write the verified image to an archive."""
-    from torchcrate.builder import ownership, pipeline, report
-    from torchcrate.builder.model.result import folder_name
-    from torchcrate.builder.ship import save
-    from torchcrate.builder.ship.push import image_to_ship
+    from torchcrate.builder import ownership
+    from torchcrate.builder.export.types import folder_name
+    from torchcrate.builder.image import save
+    from torchcrate.builder.workflows import image as pipeline
+    from torchcrate.builder.workflows import report
+    from torchcrate.builder.workflows.push import image_to_ship
 
     destination = archive.expanduser() if archive else variants[0].output.out_dir
     is_folder = archive is None or destination.is_dir()

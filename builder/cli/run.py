@@ -16,18 +16,19 @@ def run_command(variants: list[Settings], host: str | None, port: str | None, as
 
     Prints the server's address once it is ready. TORCHCRATE_* variables set its token and limits.
     """
-    from torchcrate.builder import pipeline, report
-    from torchcrate.builder.image import run
-    from torchcrate.serving.listener import url_of
+    from torchcrate.builder.image import local_server
+    from torchcrate.builder.workflows import image as pipeline
+    from torchcrate.builder.workflows import report
+    from torchcrate.serving.server.listener import url_of
 
     settings = single(variants)
-    run.remove_leftovers()
+    local_server.remove_leftovers()
     _, listener = bind(host, port)
     with listener:  # keeps the port through the build
         address = listener.getsockname()[:2]
         image = pipeline.image(settings)
     url = url_of(*address)
-    with run.server_of(image, address, os.environ, settings.image.require_gpu) as server:
+    with local_server.server_of(image, address, os.environ, settings.image.require_gpu) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: server.stop())
         for line in server.logs():

@@ -20,8 +20,8 @@ def serve_command(path: Path, host: str | None, port: str | None, as_json: bool,
     Prints the server's address once it is ready. TORCHCRATE_* variables set its token and limits.
     """
     from torchcrate.serving.folder import ModelFolder
-    from torchcrate.serving.listener import url_of
     from torchcrate.serving.main import serve
+    from torchcrate.serving.server.listener import url_of
 
     folder = ModelFolder.open(path)
     config, listener = bind(host, port)

@@ -6,15 +6,20 @@ from dataclasses import dataclass
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.image import archive, base, contents, direct, dockerfile, probe, records, wheels
-from torchcrate.builder.image.cuda import index_default, torch_build
+from torchcrate.builder.image import dockerfile, layer_contents
+from torchcrate.builder.image import final_stage as direct
+from torchcrate.builder.image.base import inspect as probe
+from torchcrate.builder.image.base import selection as base
 from torchcrate.builder.image.dockerfile import Dockerfile, instructions
-from torchcrate.builder.image.engine import Engine
-from torchcrate.builder.image.indexes import Indexes, Target
+from torchcrate.builder.image.engine import archive, records
+from torchcrate.builder.image.engine.docker_api import Engine
 from torchcrate.builder.image.layers import counted
-from torchcrate.builder.image.lock import Lock
+from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.plan import Plan, make_plan
-from torchcrate.builder.image.result import Base, Content, Layer, Wheel
+from torchcrate.builder.image.types import Base, Content, Layer, Wheel
+from torchcrate.builder.image.wheels import resolution as wheels
+from torchcrate.builder.image.wheels.cuda import index_default, torch_build
+from torchcrate.builder.image.wheels.indexes import Indexes, Target
 from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.serving.folder import ModelFolder
 
@@ -70,7 +75,7 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
 
 
 def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> wheels.Needs:
-    packages = contents.packages_for(folder.info, settings.platform)
+    packages = layer_contents.packages_for(folder.info, settings.platform)
     variant = torch_build(folder.info.device, settings).variant if "torch" in packages else None
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
     return wheels.Needs(packages, Target(settings.platform, python), indexes)
@@ -99,7 +104,7 @@ def runtime_layers(
     needs = needs_of(folder, settings, stage[1].python if stage else base.python_version(settings))
     chosen = lock.runtime(needs) if lock else wheels.resolve(needs, settings.refresh)
     stage = stage and (stage[0].targeting(settings.platform), stage[1])
-    return chosen, contents.write_layers(folder, chosen, needs, stage)
+    return chosen, layer_contents.write_layers(folder, chosen, needs, stage)
 
 
 def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> Built:

@@ -8,7 +8,7 @@ from pathlib import Path
 from torchcrate.builder import cache, ownership
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.dockerfile import Dockerfile
-from torchcrate.builder.image.result import Layer
+from torchcrate.builder.image.types import Layer
 
 _MARK = ".torchcrate-context"
 _OPTION = "folder to --context"

@@ -6,8 +6,9 @@ from typing import cast
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.image import containers, tar
-from torchcrate.builder.image.engine import Engine, asking
+from torchcrate.builder.image import tar
+from torchcrate.builder.image.engine import containers
+from torchcrate.builder.image.engine.docker_api import Engine, asking
 
 SCRIPT = Path(__file__).with_name("compile_bytecode.py")
 # Large, and not imported to run a saved model. They still work, compiled on demand.

@@ -13,7 +13,7 @@ from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import tar
 from torchcrate.builder.image.plan import Plan
-from torchcrate.builder.image.result import Layer
+from torchcrate.builder.image.types import Layer
 from torchcrate.builder.text import read_text
 
 BUNDLED = Path(torchcrate.__file__).with_name("Dockerfile.template")

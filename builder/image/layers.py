@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.image import tar
-from torchcrate.builder.image.result import Layer
+from torchcrate.builder.image.types import Layer
 
 _FILE = "layer.tar"
 

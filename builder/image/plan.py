@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from torchcrate import NO_TELEMETRY, __version__
-from torchcrate.builder.image import contents, facts
-from torchcrate.builder.image.base import Choice
-from torchcrate.builder.image.cuda import TorchBuild
+from torchcrate.builder.image import layer_contents, metadata
+from torchcrate.builder.image.base.selection import Choice
+from torchcrate.builder.image.wheels.cuda import TorchBuild
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.serving.folder import ModelFolder
 
@@ -22,16 +22,16 @@ class Plan:
     layers: tuple[str, ...]
     environment: dict[str, str]
     labels: dict[str, str]
-    model: facts.ModelFacts
-    user: str = f"{facts.USER_ID}:{facts.USER_ID}"
-    port: int = facts.PORT
+    model: metadata.ModelFacts
+    user: str = f"{metadata.USER_ID}:{metadata.USER_ID}"
+    port: int = metadata.PORT
 
 
 def make_plan(folder: ModelFolder, base: Choice, install_python: bool, build: TorchBuild) -> Plan:
     info = folder.info
-    model = facts.ModelFacts.of(folder)
+    model = metadata.ModelFacts.of(folder)
     environment = {
-        "PYTHONPATH": f"/{contents.LIBRARY}",
+        "PYTHONPATH": f"/{layer_contents.LIBRARY}",
         "PYTHONUNBUFFERED": "1",
         "PYTHONDONTWRITEBYTECODE": "1",
         # Any UID may run the image, and libraries ask for its name and home.
@@ -51,13 +51,15 @@ def make_plan(folder: ModelFolder, base: Choice, install_python: bool, build: To
         f"{_OCI}version": info.weights.sha256[:12],
         f"{_OCI}base.name": base.name,
         f"{_OCI}base.digest": base.digest,
-        facts.BASE_LABEL: base.origin,
-        facts.VERSION_LABEL: __version__,
-        facts.CUDA_LABEL: build.cuda,
-        facts.DRIVER_LABEL: build.minimum_driver,
-        facts.GPUS_LABEL: build.gpus,
-        facts.MODEL_LABEL: model.to_label(),
+        metadata.BASE_LABEL: base.origin,
+        metadata.VERSION_LABEL: __version__,
+        metadata.CUDA_LABEL: build.cuda,
+        metadata.DRIVER_LABEL: build.minimum_driver,
+        metadata.GPUS_LABEL: build.gpus,
+        metadata.MODEL_LABEL: model.to_label(),
     }
     # No Dockerfile can spell a line break inside a value.
     printable = {name: re.sub(r"[\x00-\x1f\x7f]", " ", str(value)) for name, value in labels.items() if value}
-    return Plan(base.reference, install_python, contents.layer_names(info), environment, printable, model)
+    return Plan(
+        base.reference, install_python, layer_contents.layer_names(info), environment, printable, model
+    )

@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.image import containers
-from torchcrate.builder.image.engine import Engine
-from torchcrate.builder.image.result import SmokeResult
+from torchcrate.builder.image.engine import containers
+from torchcrate.builder.image.engine.docker_api import Engine
+from torchcrate.builder.image.types import SmokeResult
 from torchcrate.serving.folder import Target
 
 KIND = "verdicts"

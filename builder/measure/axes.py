@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torchcrate.builder.export import formats
 from torchcrate.builder.settings import Settings
-from torchcrate.serving import backends
+from torchcrate.serving import runtimes
 
-FORMATS = tuple(sorted(backends.FORMATS, key=lambda name: name != "torchscript"))  # the default first
+FORMATS = runtimes.formats()
 
 
 def chosen(variants: Sequence[Settings], key: str) -> tuple[Any, ...]:
@@ -26,9 +27,11 @@ def apart_from(variants: Sequence[Settings], *keys: str) -> list[Settings]:
 
 
 def in_format(settings: Settings, format: str, **changes: Any) -> Settings:
-    """With what the format implies: METHOD is TorchScript's alone, and ONNX runs on the CPU."""
-    if format != "torchscript":
+    """With what the format implies: it may have no such METHOD, and its runtime no such DEVICE."""
+    model = settings.model
+    if model.method not in formats.named(format).method_choices:
         changes["method"] = "auto"
-    if format == "onnx":
-        changes["device"] = "cpu"
+    changes["runtime"] = model.runtime if model.runtime in runtimes.names_for(format) else None
+    if model.device not in (devices := runtimes.for_format(format, changes["runtime"]).devices):
+        changes["device"] = devices[0]
     return replace(settings, model=settings.model.model_copy(update={"format": format, **changes}))

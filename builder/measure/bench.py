@@ -4,17 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torchcrate.builder import progress
+from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import TorchcrateError
-from torchcrate.builder.image.lock import Lock
+from torchcrate.builder.export.cached import export_model
+from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.measure.axes import in_format
 from torchcrate.builder.measure.running import Lap, Subject
 from torchcrate.builder.measure.timing import Effort, Timing
-from torchcrate.builder.model import worker
-from torchcrate.builder.model.export import export_model
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
-from torchcrate.serving import cpus
+from torchcrate.serving import cpus, runtimes
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder
 
@@ -106,13 +105,13 @@ def _saved(
         folder = first if format == first.info.format else export(format, in_format(settings, format))
         if folder is None:
             continue
-        if folder.info.method in _METHODS and format == "torchscript":
+        if folder.info.method in _METHODS:
             for method, name in _METHODS.items():
                 wanted = in_format(settings, format, method=method)
                 if made := folder if method == folder.info.method else export(name, wanted):
                     subjects[name] = Subject(made)
         else:
             subjects[format] = Subject(folder)
-        if "torch" in folder.info.requires:  # other runtimes optimise as they load
+        if runtimes.for_format(format, folder.info.runtime).has_speed_ups:
             subjects[f"{format}, as served"] = Subject(folder, ("default",))
     return subjects, left_out

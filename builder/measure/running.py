@@ -1,6 +1,6 @@
 """The worker's side of `bench` and `tune`.
 
-NumPy and torch are imported late: after the server's thread settings, and torch not at all for ONNX.
+torch is imported late: after the server's thread settings, and not at all for ONNX.
 """
 
 import json
@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any
 from torchcrate.builder import progress
 from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, cpus
+from torchcrate.serving import cpus, runtimes, tasks
 from torchcrate.serving.errors import last_line
 from torchcrate.serving.folder import ModelFolder
 
 if TYPE_CHECKING:
-    from torchcrate.serving.backends.base import Batch, Model
+    from torchcrate.serving.outputs import Batch
+    from torchcrate.serving.runtimes.base import Model
 
 OUT_OF_MEMORY = "out of memory"
 
@@ -64,8 +65,7 @@ def peak_memory(subject: Subject) -> tuple[int, int | None]:
 
 def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
     _limit_threads()
-    from torchcrate.serving import selfcheck
-    from torchcrate.serving.comparison import compare
+    from torchcrate.serving.checks import selfcheck
 
     with progress.step("Warming up"):
         warm = {name: _warm(subject) for name, subject in subjects.items()}
@@ -77,7 +77,7 @@ def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
         folder = subjects[name].folder
         _, expected = selfcheck.read_proof(folder)
         tolerance = folder.info.tolerances[model.device]
-        gap = max(compare(row, expected, folder.info.task, tolerance) for row in model.run(batch))
+        gap = max(tasks.named(folder.info.task).compare(row, expected, tolerance) for row in model.run(batch))
         found[name] = Lap(model.device_name, Timing.of(seconds[name], len(batch)), gap.error, speed_ups)
     return found
 
@@ -88,9 +88,9 @@ def sweep(folder: ModelFolder, sizes: Sequence[int], limit_ms: float, effort: Ef
     Each is a line of `journal`, which outlives a process that is killed for its memory.
     """
     _limit_threads()
-    from torchcrate.serving import startup
+    from torchcrate.serving.checks import startup
 
-    loaded = backends.load(folder, "auto", cpus.available())
+    loaded = runtimes.load(folder, "auto", cpus.available())
     for size in sizes:
         timing = problem = None
         with progress.step(f"Timing {folder.info.format}, {folder.info.precision}, batch {size}"):
@@ -123,7 +123,7 @@ def synchroniser(models: Sequence["Model"]) -> Callable[[], None]:
 
 
 def sample_batch(folder: ModelFolder, size: int) -> "Batch":
-    from torchcrate.serving import selfcheck
+    from torchcrate.serving.checks import selfcheck
 
     sample, _ = selfcheck.read_proof(folder)
     return sample.array[None].repeat(size, axis=0)
@@ -134,13 +134,13 @@ def _limit_threads() -> None:
 
 
 def _warm(subject: Subject) -> tuple["Model", "Batch", tuple[str, ...]]:
-    from torchcrate.serving import startup
+    from torchcrate.serving.checks import startup
 
     folder, size = subject.folder, subject.folder.info.batch_size
     if subject.eager:
         model = _eager(subject.eager, subject.revisions)
     else:
-        model = backends.load(folder, "auto", cpus.available())
+        model = runtimes.load(folder, "auto", cpus.available())
     batch = sample_batch(folder, size)
     if subject.speed_ups:
         proven = startup.prove(model, folder, [size], subject.speed_ups)
@@ -151,13 +151,15 @@ def _warm(subject: Subject) -> tuple["Model", "Batch", tuple[str, ...]]:
 
 
 def _eager(settings: ModelSettings, revisions: Mapping[str, str]) -> "Model":
-    from torchcrate.builder.model.sources.load import load
-    from torchcrate.serving import devices
-    from torchcrate.serving.backends._torch import DTYPES, TorchModel
+    from torchcrate.builder.sources.loading import load
+    from torchcrate.serving.runtimes.pytorch import Torch
+    from torchcrate.serving.runtimes.pytorch.model import DTYPES, TorchModel
 
     loaded = load(settings, revisions)
-    device, dtype = devices.choose("auto", settings.device), DTYPES[settings.precision]
+    device, dtype = runtimes.choose_device(Torch(), "auto", settings.device), DTYPES[settings.precision]
     module: Any = loaded.module.to(device)
     if settings.precision != "fp32":
         module.to(dtype)
-    return TorchModel(partial(module, **loaded.forward_args), device, loaded.task, dtype, loaded.takes_list)
+    return TorchModel(
+        partial(module, **loaded.forward_args), device, tasks.named(loaded.task), dtype, loaded.takes_list
+    )

@@ -9,18 +9,20 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from torchcrate.builder import output, ownership, pipeline, progress
+from torchcrate.builder import ownership, progress, worker
 from torchcrate.builder.errors import StepError, TorchcrateError
+from torchcrate.builder.export import out_dir
+from torchcrate.builder.export.cached import export_model
+from torchcrate.builder.export.types import Export
 from torchcrate.builder.measure import axes, findings
 from torchcrate.builder.measure.bench import RUNNING, pinned_revisions
 from torchcrate.builder.measure.running import OUT_OF_MEMORY, is_out_of_memory
 from torchcrate.builder.measure.timing import Effort, Timing
-from torchcrate.builder.model import worker
-from torchcrate.builder.model.export import export_model
-from torchcrate.builder.model.result import Export
 from torchcrate.builder.process import redact
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.workflows import image
+from torchcrate.serving import runtimes
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder
 
@@ -62,7 +64,7 @@ class Tuning:
 
 
 def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None = None) -> Tuning:
-    output.check(settings)
+    out_dir.check(settings)
     revisions = pinned_revisions(settings)
 
     def variant(format: str, precision: str, batch_size: int = 1) -> Settings:
@@ -82,7 +84,7 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     )
     # Any trial may win, and a refusal then would waste the sweep.
     for pair, size in product(_pairs(space, on_gpu), sizes):
-        output.check(axes.in_format(variant(*pair, size), pair[0], image_size=info.recipe.size))
+        out_dir.check(axes.in_format(variant(*pair, size), pair[0], image_size=info.recipe.size))
     trials: list[Trial] = []
     for format, precision in _pairs(space, on_gpu):
         wanted = [Trial(format, precision, size) for size in sizes]
@@ -95,7 +97,7 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
 
     def verify(trial: Trial) -> Export:
         with progress.step(f"Verifying {trial.format}, {trial.precision}, batch {trial.batch_size}"):
-            return pipeline.export(variant(trial.format, trial.precision, trial.batch_size))
+            return image.export(variant(trial.format, trial.precision, trial.batch_size))
 
     trials, winner = choose(trials, limit_ms, verify)
     tuning = Tuning(info.name, size_text(info.recipe.size), plain.report["device_name"], limit_ms, trials)
@@ -110,17 +112,19 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
         best=best,
         changes=changes,
         command=make_line(settings, changes),
-        artifact=str(output.artifact_path(settings.output.out_dir, exported)),
+        artifact=str(out_dir.artifact_path(settings.output.out_dir, exported)),
         method=exported.folder.info.method,
     )
 
 
 def _pairs(space: Space, on_gpu: bool) -> Iterator[tuple[str, str]]:
-    """Unless it is asked for, ONNX is tried only where it works: on the CPU, in fp32."""
-    precisions = space.precisions or (("fp32", "fp16", "bf16") if on_gpu else ("fp32", "bf16"))
-    for format in space.formats or [name for name in axes.FORMATS if not (on_gpu and name == "onnx")]:
-        only_fp32 = format == "onnx" and not space.precisions
-        yield from ((format, precision) for precision in (["fp32"] if only_fp32 else precisions))
+    """Unless they are asked for, only the formats and precisions that a runtime has on this device."""
+    usual = ("fp32", "fp16", "bf16") if on_gpu else ("fp32", "bf16")
+    for format in space.formats or axes.FORMATS:
+        runtime = runtimes.for_format(format)
+        if space.formats or not on_gpu or "gpu" in runtime.devices:
+            precisions = space.precisions or [each for each in usual if each in runtime.precisions]
+            yield from ((format, precision) for precision in precisions)
 
 
 def _sweep(folder: ModelFolder, wanted: Sequence[Trial], limit_ms: float, effort: Effort) -> list[Trial]:

@@ -50,7 +50,8 @@ class ImageSettings(Group):
         "auto", description="docker hands the whole Dockerfile to the engine."
     )
     cuda: Annotated[str, matching(r"\d{2}\.\d|cu\d{3}", "Give a CUDA version such as 12.6.")] | None = Field(
-        None, description="The CUDA variant of torch's wheels, such as 12.6; by default PyPI's."
+        None,
+        description="torch's CUDA variant, such as 12.6; by default the installed torch's.",
     )
     package_index: Line | None = Field(None, description="The index for wheels; by default pip's.")
     torch_index: Line | None = Field(

@@ -17,8 +17,8 @@ from torchcrate.builder.settings.fields import (
     whole,
 )
 from torchcrate.preprocessing.recipe import Fit, Interpolation
-from torchcrate.serving.backends import FORMATS
-from torchcrate.serving.folder import Precision, Target, Task
+from torchcrate.serving import runtimes, tasks
+from torchcrate.serving.folder import Precision, Target
 
 MAX_BATCH_SIZE = 1024
 
@@ -36,15 +36,6 @@ def _unit_scale(values: tuple[float, float, float]) -> tuple[float, float, float
             f"Pixels run from 0 to 1 here. If yours run to 255, divide MEAN and STD by 255: MEAN={scaled}."
         )
     return values
-
-
-_TASK = choice(
-    *("classification", "detection", "segmentation", "raw"),
-    classifier="classification",
-    detector="detection",
-    segmenter="segmentation",
-    embedding="raw",
-)
 
 
 class ModelSettings(Group):
@@ -73,9 +64,9 @@ class ModelSettings(Group):
     forward_args: JsonObject | None = Field(
         None, description="Constant keyword arguments for the model's forward, as JSON."
     )
-    task: Annotated[Task, _TASK] | None = Field(
+    task: Annotated[str, choice(*tasks.TASKS, **tasks.ALIASES)] | None = Field(
         None,
-        description="classification, detection, segmentation or raw; by default judged from the outputs.",
+        description=f"One of {', '.join(tasks.TASKS)}; by default judged from the outputs.",
     )
     fit: Annotated[Fit, choice("crop", "stretch", "pad")] | None = Field(
         None, description="How a picture is made to fit IMAGE_SIZE: crop, stretch or pad."
@@ -98,6 +89,11 @@ class ModelSettings(Group):
         "fp32", description="fp32, fp16 or bf16."
     )
     device: Annotated[Target, choice("gpu", "cpu", cuda="gpu")] = Field("gpu", description="gpu or cpu.")
-    format: Annotated[str, choice(*FORMATS)] = Field(
-        "torchscript", description="torchscript, export (.pt2) or onnx."
+    format: Annotated[str, choice(*runtimes.formats())] = Field(
+        runtimes.formats()[0], description=f"One of {', '.join(runtimes.formats())}."
+    )
+    runtime: Annotated[str, choice(*runtimes.RUNTIMES)] | None = Field(
+        None,
+        description=f"One of {', '.join(runtimes.RUNTIMES)}; by default the format's usual one.",
+        json_schema_extra=PREFIXED,
     )

@@ -12,14 +12,16 @@ from typing import TypeVar
 import pip
 
 from torchcrate.builder import cache, progress
-from torchcrate.builder.image import base, contents, wheels
-from torchcrate.builder.image.engine import connect
-from torchcrate.builder.image.indexes import Indexes, Target, offers
+from torchcrate.builder.export.cached import export_model
+from torchcrate.builder.image import layer_contents
+from torchcrate.builder.image.base import selection
+from torchcrate.builder.image.engine.docker_api import connect
+from torchcrate.builder.image.wheels import resolution
+from torchcrate.builder.image.wheels.indexes import Indexes, Target, offers
 from torchcrate.builder.measure.timing import in_turn
-from torchcrate.builder.model import hub
-from torchcrate.builder.model.export import export_model
 from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.builder.settings.resolve import from_keywords
+from torchcrate.builder.sources import hub
 
 from .pipelines import BASELINE, Given, HandWritten, Torchcrate
 from .processes import scratch
@@ -86,8 +88,8 @@ def _gather(folder: Path) -> Given:
         weights[model] = hub.fetch(repository, commit).weights
         best_class[model] = exported.report["prediction"]["predictions"][0]["index"]
     engine, settings, archive = connect(), from_keywords({}).image, folder / "base.tar"
-    base.choose(engine, settings)
-    name = f"{base.KEPT_REPOSITORY}:{base.python_version(settings)}-amd64"
+    selection.choose(engine, settings)
+    name = f"{selection.KEPT_REPOSITORY}:{selection.python_version(settings)}-amd64"
     with archive.open("wb") as file:
         file.writelines(engine.client.api.get_image(name))
     return Given(name, archive, _context(folder / "context", settings), weights, best_class)
@@ -95,17 +97,17 @@ def _gather(folder: Path) -> Given:
 
 def requirements() -> list[str]:
     """What torchcrate's image asks for too. The baseline is spared torchvision."""
-    server = contents.server_packages("linux/amd64")
-    return [f"torch=={wheels.installed_version('torch')}", *server]
+    server = layer_contents.server_packages("linux/amd64")
+    return [f"torch=={resolution.installed_version('torch')}", *server]
 
 
 def _context(folder: Path, settings: ImageSettings) -> Path:
     """Only the wheels that pip will install. Copying them also puts them in the page cache for both."""
     (folder / "wheels").mkdir(parents=True)
-    target = Target(settings.platform, base.python_version(settings))
+    target = Target(settings.platform, selection.python_version(settings))
     local = Indexes(only_folders=(cache.folder("wheels"),))
     for offer in offers(requirements(), target, local):
-        shutil.copyfile(wheels.path_of(offer), folder / "wheels" / offer.file)
+        shutil.copyfile(resolution.path_of(offer), folder / "wheels" / offer.file)
     (folder / "requirements.txt").write_text("\n".join(requirements()))
     for name in ("Dockerfile", "check.py"):
         shutil.copyfile(BASELINE / name, folder / name)

@@ -3,12 +3,12 @@
 from argparse import Namespace
 from dataclasses import replace
 
+from torchcrate.builder import worker
 from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.export.cached import export_model
 from torchcrate.builder.measure.bench import race
 from torchcrate.builder.measure.running import Subject
 from torchcrate.builder.measure.timing import Effort
-from torchcrate.builder.model import worker
-from torchcrate.builder.model.export import export_model
 from torchcrate.builder.settings.resolve import from_keywords
 
 from .results import Goal, Results, goal_table, note_list, sample_table
@@ -19,7 +19,9 @@ _TF32_TOLERANCE = 1e-2  # all are timed as torch runs by default, with TF32 conv
 
 
 def run(options: Namespace, results: Results) -> None:
-    if not options.on_cpu and (problem := worker.call("torchcrate.serving.devices:gpu_problem")):
+    if not options.on_cpu and (
+        problem := worker.call("torchcrate.serving.runtimes.pytorch.devices:gpu_problem")
+    ):
         raise InputError(f"No GPU can be used: {problem}.", "To try the benchmark's code here, add --on-cpu.")
     results.notes["Model"] = f"{options.model}, seeded random weights"
     for precision in options.precisions:

@@ -9,7 +9,7 @@ import psutil
 
 from torchcrate.builder import cache
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.model.export import CAT
+from torchcrate.builder.export.cached import CAT
 
 from .processes import TORCHCRATE, PeakMemory, Program, run
 from .sandbox import Sandbox
@@ -92,6 +92,6 @@ def _outside_the_worker(process: psutil.Process) -> float:
     """A child that has not yet started its program has its parent's command line, and shares its memory."""
     words, parent = process.cmdline(), process.parent()
     parents = parent.cmdline() if parent else []
-    if words == parents or "torchcrate.builder.model.worker" in (*words, *parents):
+    if words == parents or "torchcrate.builder.worker" in (*words, *parents):
         return 0
     return float(process.memory_info().rss)

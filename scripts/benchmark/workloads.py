@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from torchcrate.builder.model.export import CAT, export_model
+from torchcrate.builder.export.cached import CAT, export_model
 from torchcrate.builder.settings.resolve import from_keywords
 from torchcrate.serving.folder import ModelFolder
 

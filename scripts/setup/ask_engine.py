@@ -3,13 +3,13 @@
 import sys
 
 from torchcrate.builder.errors import TorchcrateError
-from torchcrate.builder.image import base
-from torchcrate.builder.image.engine import connect
+from torchcrate.builder.image.base import selection
+from torchcrate.builder.image.engine.docker_api import connect
 from torchcrate.builder.settings.image import ImageSettings
 
 try:
     engine, settings = connect(), ImageSettings()
-    if sys.argv[1] == "base" and base.present(engine, settings).origin == "unresolved":
-        base.pull(engine, settings, base.wanted(settings))
+    if sys.argv[1] == "base" and selection.present(engine, settings).origin == "unresolved":
+        selection.pull(engine, settings, selection.wanted(settings))
 except TorchcrateError as error:
     sys.exit(str(error))

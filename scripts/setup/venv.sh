@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # Makes .venv from requirements.lock. The wheels stay in torchcrate's cache, where image builds find them.
+# With the argument `dev`, adds the test and lint tools of requirements-dev.lock.
 set -euo pipefail
 . scripts/setup/common.sh
 take_turn
-stamp=.venv/.installed
-if [ $stamp -nt requirements.lock ] && [ $stamp -nt pyproject.toml ]; then exit 0; fi
+lock=requirements${1:+-$1}.lock
+stamp=.venv/.installed${1:+-$1}
+if [ "$stamp" -nt "$lock" ] && [ "$stamp" -nt pyproject.toml ] && [ ! .venv/.installed -nt "$stamp" ]; then exit 0; fi
 
 supported() {
     "$1" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null
@@ -26,7 +28,9 @@ make_venv() {
 }
 
 if ! { supported .venv/bin/python && .venv/bin/python -c 'import pip' 2>/dev/null; }; then make_venv; fi
-echo "Setting up .venv. The first time, this downloads about 3 GB and takes a few minutes."
+if [ -n "${1:-}" ]; then echo "Installing the test and lint tools into .venv."
+else echo "Setting up .venv. The first time, this downloads about 3 GB and takes a few minutes."
+fi
 
 case $(uname) in
     Darwin) cache=$HOME/Library/Caches/torchcrate ;;
@@ -45,16 +49,19 @@ uv=(.venv/bin/uv pip install --python .venv/bin/python --cache-dir .venv/uv-cach
 install() {
     awk '/^[a-z]/ { wanted = /^uv==/ } wanted' requirements.lock >.venv/uv.txt &&
         "${pip[@]}" install --no-index --find-links "$wheels" --require-hashes -r .venv/uv.txt &&
-        "${uv[@]}" --find-links "$wheels" --require-hashes -r requirements.lock
+        "${uv[@]}" --find-links "$wheels" --require-hashes -r "$lock"
 }
 if ! install >/dev/null 2>&1; then
-    quietly "${pip[@]}" download --no-deps --require-hashes -r requirements.lock --dest "$wheels" ||
+    quietly "${pip[@]}" download --no-deps --require-hashes -r "$lock" --dest "$wheels" ||
         fail "The packages could not be downloaded." "Check the network and pip's index, then run the command again."
     quietly install || fail "The packages could not be installed." "Check the free disk: .venv needs 7 GB."
 fi
 quietly "${uv[@]}" --no-build-isolation --editable .
 # Where PYTHONDONTWRITEBYTECODE is set, every import of torch would otherwise compile it again.
 .venv/bin/python -m compileall -qq -j 0 -x '/(tests?|triton|_internal/(distributed|opinfo))/' .venv/lib \
-    src/torchcrate/{.,builder,serving,preprocessing} >/dev/null 2>&1 || true
+    builder serving preprocessing >/dev/null 2>&1 || true
 rm -rf .venv/uv-cache .venv/uv.txt
-touch $stamp
+# Editors and mypy take a package's name from its folder, and a checkout may have any name.
+mkdir -p .venv/import-root/torchcrate
+ln -sf ../../../{__init__.py,py.typed,builder,serving,preprocessing} .venv/import-root/torchcrate/
+touch "$stamp"

@@ -12,29 +12,19 @@ _MASK_OPACITY = 128
 _LEGEND_LINES = 8
 
 
-def drawn(picture: Image.Image, answer: dict[str, Any]) -> Image.Image:
-    """`picture` is the upright one, whose pixels the answer counts in."""
-    canvas = _Canvas(picture.convert("RGB"))
-    for item in reversed(answer.get("detections", [])):  # the best ends on top
-        canvas.detection(item)
-    if "mask" in answer:
-        mask = np.asarray(masks.decoded(answer["mask"]))
-        for item in answer["classes"]:
-            if item["index"]:
-                canvas.tint(mask == item["index"], (0, 0), item["index"])
-    for line, item in enumerate(answer.get("predictions", answer.get("classes", []))[:_LEGEND_LINES]):
-        share = item["score"] if "score" in item else item["share"]
-        canvas.caption((0, line * canvas.line_height), f"{item['label']} {share:.1%}", item["index"])
-    return canvas.picture
+class Canvas:
+    """`picture` is the upright one, in RGB, whose pixels the answer counts in."""
 
-
-class _Canvas:
     def __init__(self, picture: Image.Image) -> None:
         self.picture = picture
         self._pen = ImageDraw.Draw(picture)
         self._stroke = max(2, max(picture.size) // 400)
         self._font = ImageFont.load_default(6 * self._stroke)
         self.line_height = 8 * self._stroke
+
+    def legend(self, items: list[dict[str, Any]], share: str) -> None:
+        for line, item in enumerate(items[:_LEGEND_LINES]):
+            self.caption((0, line * self.line_height), f"{item['label']} {item[share]:.1%}", item["index"])
 
     def detection(self, item: dict[str, Any]) -> None:
         index, (left, top, _, _) = item["index"], item["box"]

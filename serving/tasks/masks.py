@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,12 @@ from PIL import Image
 from torchcrate.preprocessing.recipe import Placement
 
 Box = tuple[int, int, int, int]
+_BYTES_PER_PIXEL = 20
+
+
+def working_bytes(placement: Placement, input_size: tuple[int, int]) -> int:
+    """The most memory that scaling and encoding a mask takes."""
+    return _BYTES_PER_PIXEL * max(math.prod(placement.picture_size), math.prod(input_size))
 
 
 def in_picture(

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.image.lock import Lock
-from torchcrate.builder.model import accuracy
-from torchcrate.builder.model.checkpoint.read import read_checkpoint
-from torchcrate.builder.model.labels import labels_from, read_labels
+from torchcrate.builder.export import accuracy
+from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.settings.resolve import GROUPS, from_keywords, resolve
+from torchcrate.builder.sources.checkpoint.read import read_checkpoint
+from torchcrate.builder.sources.labels import labels_from, read_labels
 
 
 @pytest.fixture

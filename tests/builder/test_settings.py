@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import REPOSITORY
-from torchcrate.builder import report
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.resolve import GROUPS, fields_of, resolve
+from torchcrate.builder.workflows import report
 
 EVERY_KEY = [key for group in GROUPS for key in fields_of(group)]
 

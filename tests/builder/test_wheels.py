@@ -11,11 +11,11 @@ import pytest
 
 from tests.support import free_port
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.image import cuda, unpack, wheels
-from torchcrate.builder.image.indexes import Indexes, Target
+from torchcrate.builder.image.wheels import cuda, resolution, unpack
+from torchcrate.builder.image.wheels.indexes import Indexes, Target
 from torchcrate.builder.settings.image import ImageSettings
 
-TORCH = wheels.installed_version("torch")
+TORCH = resolution.installed_version("torch")
 
 
 def make_wheel(folder, name, version, tag="py3-none-any", requires=(), files=None):
@@ -62,7 +62,7 @@ class Index:
 
     def needs(self, *packages, platform="linux/amd64", variant=None, torch_index=None):
         indexes = Indexes(f"{self.url}/simple", torch_index or self.url, variant)
-        return wheels.Needs(packages, Target(platform, "3.12"), indexes)
+        return resolution.Needs(packages, Target(platform, "3.12"), indexes)
 
     def stop(self):
         self.server.shutdown()
@@ -86,31 +86,31 @@ def test_wheels_are_for_the_images_platform_and_stay_until_refreshed(index):
         index.add("native", "1", tag=f"cp312-cp312-manylinux_2_28_{machine}", requires=needs)
     index.add("armonly", "1")
     needs = index.needs("native", platform="linux/arm64")
-    first = wheels.resolve(needs)
+    first = resolution.resolve(needs)
     assert [w.file for w in first] == [
         "armonly-1-py3-none-any.whl",
         "native-1-cp312-cp312-manylinux_2_28_aarch64.whl",
     ]
     index.add("armonly", "2")
-    assert wheels.resolve(needs) == first
-    assert wheels.resolve(needs, refresh=True)[0].version == "2"
+    assert resolution.resolve(needs) == first
+    assert resolution.resolve(needs, refresh=True)[0].version == "2"
 
 
 @pytest.mark.slow
 def test_a_variant_comes_from_the_torch_index(index):
     index.add("torch", TORCH)
     index.add("torch", f"{TORCH}+cpu", part="cpu")
-    [variant] = wheels.resolve(index.needs("torch", variant="cpu"))
-    [default] = wheels.resolve(index.needs("torch"))
+    [variant] = resolution.resolve(index.needs("torch", variant="cpu"))
+    [default] = resolution.resolve(index.needs("torch"))
     assert (variant.version, default.version) == (f"{TORCH}+cpu", TORCH)
-    assert wheels.path_of(variant).parent != wheels.path_of(default).parent
+    assert resolution.path_of(variant).parent != resolution.path_of(default).parent
 
 
 @pytest.mark.slow
 def test_an_unreachable_torch_index_names_the_alternatives(index):
     index.add("torch", TORCH)
     with pytest.raises(StepError, match=r"(?s)out of reach.*TORCH_INDEX.*FORMAT=onnx.*TORCHCRATE_DEVICE=cpu"):
-        wheels.resolve(index.needs("torch", variant="cpu", torch_index=f"http://127.0.0.1:{free_port()}"))
+        resolution.resolve(index.needs("torch", variant="cpu", torch_index=f"http://127.0.0.1:{free_port()}"))
 
 
 @pytest.mark.slow
@@ -119,17 +119,17 @@ def test_a_cut_download_or_damaged_wheel_is_never_used(index):
     needs = index.needs("small")
     index.cut_short = True
     with pytest.raises(StepError, match="download"):
-        wheels.resolve(needs)
+        resolution.resolve(needs)
     index.cut_short = False
-    [wheel] = wheels.resolve(needs)
-    os.truncate(wheels.path_of(wheel), 10)
-    wheels.fetch([wheel], needs)
-    assert hashlib.sha256(wheels.path_of(wheel).read_bytes()).hexdigest() == wheel.sha256
+    [wheel] = resolution.resolve(needs)
+    os.truncate(resolution.path_of(wheel), 10)
+    resolution.fetch([wheel], needs)
+    assert hashlib.sha256(resolution.path_of(wheel).read_bytes()).hexdigest() == wheel.sha256
 
-    wheels.path_of(wheel).unlink()
+    resolution.path_of(wheel).unlink()
     index.add("small", "1", files={"small.py": b"changed"})
     with pytest.raises(StepError, match="was expected"):
-        wheels.fetch([wheel], needs)
+        resolution.fetch([wheel], needs)
 
 
 def test_unpacking_keeps_libraries_and_drops_what_only_compiles(tmp_path):

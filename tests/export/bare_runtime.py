@@ -7,7 +7,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from torchcrate.serving import backends
+from torchcrate.serving import runtimes
 from torchcrate.serving.folder import ModelFolder
 
 folder = ModelFolder.open(Path(sys.argv[1]))
@@ -29,9 +29,9 @@ class Hiding(importlib.machinery.PathFinder):
 
 
 sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = Hiding
-from torchcrate.serving import selfcheck  # noqa: E402
+from torchcrate.serving.checks import selfcheck  # noqa: E402
 
-model = backends.load(folder, "cpu")
+model = runtimes.load(folder, "cpu")
 for speed_up in model.speed_ups():
     model = speed_up.apply(model)
 print(json.dumps(asdict(selfcheck.check(model, folder))))

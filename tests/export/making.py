@@ -3,14 +3,15 @@
 import torch
 
 from tests.support import CAT
-from torchcrate.builder.model import convert, formats
-from torchcrate.builder.model.result import Export
-from torchcrate.builder.model.sources.loaded import Loaded
+from torchcrate.builder.export import convert, formats
+from torchcrate.builder.export.types import Export
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources.loaded import Loaded
 from torchcrate.preprocessing.recipe import Recipe
-from torchcrate.serving import backends, selfcheck, startup
-from torchcrate.serving.batcher import batch_sizes
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import selfcheck, startup
 from torchcrate.serving.folder import ModelFolder, Weights
+from torchcrate.serving.server.batcher import batch_sizes
 
 RECIPE = Recipe((32, 48), (36, 54), "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -27,13 +28,13 @@ def make(path, module, task="classification", *, forward_args=None, class_names=
 
 
 def verdict_of(folder, device="cpu", **options):
-    return selfcheck.check(backends.load(folder, device), folder, **options)
+    return selfcheck.check(runtimes.load(folder, device), folder, **options)
 
 
 def started(folder, device="cpu", speed_ups=("default",)):
     """As the server starts a model. Raises if its self-check fails."""
     return startup.prove(
-        backends.load(folder, device), folder, batch_sizes(folder.info.batch_size), speed_ups
+        runtimes.load(folder, device), folder, batch_sizes(folder.info.batch_size), speed_ups
     )
 
 

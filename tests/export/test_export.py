@@ -12,9 +12,9 @@ import torch
 from tests.export.making import verdict_of
 from tests.models import tiny
 from tests.support import CAT
+from torchcrate.builder import worker
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model import worker
-from torchcrate.builder.model.export import export_model, export_module
+from torchcrate.builder.export.cached import export_model, export_module
 from torchcrate.builder.settings.model import ModelSettings
 
 FACTORY = """
@@ -70,7 +70,7 @@ def test_the_cache_follows_content(tmp_path, monkeypatch):
 
     program = (
         "import json, sys\n"
-        "from torchcrate.builder.model.export import ModelSettings, export_model\n"
+        "from torchcrate.builder.export.cached import ModelSettings, export_model\n"
         "print(export_model(ModelSettings(**json.loads(sys.argv[1]))).folder.path)\n"
         "assert not {'torch', 'numpy', 'PIL'} & set(sys.modules)"
     )

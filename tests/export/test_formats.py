@@ -12,17 +12,18 @@ from tests.export.making import line_of, make, pictures, verdict_of
 from tests.models import tiny
 from tests.support import REPOSITORY
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model import formats
+from torchcrate.builder.export import formats
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, selfcheck
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import selfcheck
 from torchcrate.serving.errors import FolderError
 
 SETTINGS = {"torchscript": {}, "export": {"format": "export"}, "onnx": {"format": "onnx", "device": "cpu"}}
 
 
 def test_each_format_has_both_sides():
-    assert set(backends.FORMATS) == set(SETTINGS)
-    assert {formats.named(name).suffix for name in backends.FORMATS} == {".pt", ".pt2", ".onnx"}
+    assert set(runtimes.FORMATS) == set(SETTINGS)
+    assert {formats.named(name).suffix for name in runtimes.FORMATS} == {".pt", ".pt2", ".onnx"}
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def made(request, tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_file_for_one_picture_takes_any_batch(made):
-    rows = backends.load(made.folder, "cpu").run(pictures(5).numpy())
+    rows = runtimes.load(made.folder, "cpu").run(pictures(5).numpy())
     expected = tiny.embedder()(pictures(5))
     for name in ("embedding", "head"):
         torch.testing.assert_close(torch.stack([torch.tensor(row[name]) for row in rows]), expected[name])
@@ -56,7 +57,7 @@ def test_a_file_for_one_picture_takes_any_batch(made):
 
 @pytest.mark.slow
 def test_each_speed_up_passes(made):
-    model = backends.load(made.folder, "cpu")
+    model = runtimes.load(made.folder, "cpu")
     for speed_up in model.speed_ups():
         model = speed_up.apply(model)
     assert selfcheck.check(model, made.folder, batch_sizes=[1, 2]).passed
@@ -85,7 +86,7 @@ def run_with_only_required_packages(folder):
 def test_a_truncated_file_is_named(made, tmp_path):
     (tmp_path / made.folder.info.file).write_bytes(made.folder.model_file.read_bytes()[:1500])
     with pytest.raises(FolderError, match="damaged"):
-        backends.load(type(made.folder)(tmp_path, made.folder.info), "cpu")
+        runtimes.load(type(made.folder)(tmp_path, made.folder.info), "cpu")
 
 
 @pytest.mark.slow
@@ -120,7 +121,7 @@ class Flattens(tiny.Classifier):
 def test_a_file_takes_the_other_strides_of_another_device(tmp_path, values, how):
     """Channels-last stands in for a GPU kernel whose output is laid out differently."""
     model = Flattens(how)
-    saved = backends.load(make(tmp_path, model, "raw", **values).folder, "cpu").module
+    saved = runtimes.load(make(tmp_path, model, "raw", **values).folder, "cpu").module
     images = pictures(2).contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(saved(images), model(images))
 
@@ -148,6 +149,6 @@ def test_onnx_names_its_ends_also_when_an_output_comes_twice(tmp_path):
             return {"relu": y, "mean": y}
 
     folder = make(tmp_path, Twice(), "raw", **SETTINGS["onnx"]).folder
-    session = backends.load(folder, "cpu").session
+    session = runtimes.load(folder, "cpu").session
     ends = [(end.name, end.shape) for end in (*session.get_inputs(), *session.get_outputs())]
     assert ends == [("input", ["batch", 3, 32, 48]), ("relu", ["batch", 10]), ("mean", ["batch", 10])]

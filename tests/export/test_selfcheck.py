@@ -11,9 +11,11 @@ import torch
 from tests.export.making import make, pictures, verdict_of
 from tests.models import tiny
 from tests.support import REPOSITORY
-from torchcrate.serving import backends, devices, selfcheck
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import selfcheck
 from torchcrate.serving.errors import DeviceError, FolderError
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.runtimes.pytorch import devices
 
 VERSION_1 = REPOSITORY / "tests" / "fixtures" / "format-1"
 
@@ -58,7 +60,7 @@ def test_the_sample_is_preprocessed_anew(folder):
 
 
 def test_the_last_row_of_the_last_run_counts(folder):
-    model = backends.load(folder, "cpu")
+    model = runtimes.load(folder, "cpu")
     calls = iter([1, 1, 2])
     drifting = replace(model, module=lambda x: model.module(x) * torch.tensor([[1], [next(calls)]]))
     verdict = selfcheck.check(drifting, folder)
@@ -83,14 +85,14 @@ def test_a_stored_empty_list_proves_nothing(tmp_path):
 def test_a_truncated_or_missing_file_is_named(folder):
     folder.model_file.write_bytes(folder.model_file.read_bytes()[:-200])
     with pytest.raises(FolderError, match=rf"{folder.info.file}.*damaged"):
-        backends.load(folder, "cpu")
+        runtimes.load(folder, "cpu")
     folder.model_file.unlink()
     with pytest.raises(FolderError, match="missing"):
-        backends.load(folder, "cpu")
+        runtimes.load(folder, "cpu")
 
 
 def test_each_speed_up_passes_and_leaves_the_model_before_it_as_it_was(folder):
-    first = model = backends.load(folder, "cpu")
+    first = model = runtimes.load(folder, "cpu")
     batch = pictures(2).numpy()
     before = first.run(batch)[1]["logits"]
     assert [speed_up.name for speed_up in model.speed_ups()][:2] == ["channels-last", "freeze"]
@@ -104,16 +106,16 @@ def test_each_speed_up_passes_and_leaves_the_model_before_it_as_it_was(folder):
 
 def test_a_model_cannot_write_to_its_callers_batch(folder):
     batch = pictures(1).numpy()
-    replace(backends.load(folder, "cpu"), module=torch.Tensor.zero_).run(batch)
+    replace(runtimes.load(folder, "cpu"), module=torch.Tensor.zero_).run(batch)
     assert batch.any()
 
 
 def test_without_a_gpu_only_cpu_and_auto_load(folder, monkeypatch):
     monkeypatch.setattr(devices, "gpu_problem", lambda: "there is none")
-    assert backends.load(folder, "auto").device == "cpu"
+    assert runtimes.load(folder, "auto").device == "cpu"
     for wanted in ("gpu", "tpu"):
         with pytest.raises(DeviceError, match="TORCHCRATE_DEVICE"):
-            backends.load(folder, wanted)
+            runtimes.load(folder, wanted)
 
 
 @pytest.mark.parametrize(
@@ -150,4 +152,4 @@ def test_a_newer_format_is_refused_by_name(folder, change, name):
     info = folder.path / "model.json"
     info.write_text(json.dumps({**json.loads(info.read_bytes()), **change}))
     with pytest.raises(FolderError, match=f"{name}.*Upgrade"):
-        backends.load(ModelFolder.open(folder.path), "cpu")
+        runtimes.load(ModelFolder.open(folder.path), "cpu")

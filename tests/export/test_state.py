@@ -11,9 +11,9 @@ from torch import nn
 from tests.export.making import pictures
 from tests.models import tiny
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.model.export import export_model, export_module
+from torchcrate.builder.export.cached import export_model, export_module
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends
+from torchcrate.serving import runtimes
 
 SETTINGS = {"image_size": "32x48", "task": "raw", "device": "cpu"}
 
@@ -129,7 +129,7 @@ class Shows(tiny.Classifier):
 def test_a_stored_activation_stays_out_of_the_weights(values, in_place):
     model = Shows(in_place)
     folder = export_module(model, ModelSettings(**SETTINGS | {"task": "classification"}, **values)).folder
-    saved = backends.load(folder, "cpu").module.state_dict()
+    saved = runtimes.load(folder, "cpu").module.state_dict()
     torch.testing.assert_close(dict(saved), dict(model.state_dict()), rtol=0, atol=0)
 
 

@@ -15,7 +15,8 @@ from tests.export.making import make, verdict_of
 from tests.models import tiny
 from tests.serving import folders
 from tests.support import REPOSITORY
-from torchcrate.serving import backends, selfcheck
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import selfcheck
 from torchcrate.serving.errors import FolderError
 from torchcrate.serving.folder import ModelFolder
 
@@ -130,7 +131,7 @@ def test_an_edit_that_changes_no_answer_passes(copy_of):
 
 def test_rounding_that_changes_the_live_answer_passes(copy_of):
     folder = copy_of("tied")
-    model = backends.load(folder, "cpu")
+    model = runtimes.load(folder, "cpu")
     rounding = torch.tensor([1.00001] * 20 + [1] * 20).reshape(-1, 1, 1)
     verdict = selfcheck.check(replace(model, module=lambda x: model.module(x) * rounding), folder)
     assert verdict.passed, verdict.reason

@@ -8,11 +8,12 @@ import torch
 from tests.export.making import make, pictures
 from tests.models import tiny
 from tests.support import CAT
-from torchcrate.builder.model import convert
+from torchcrate.builder.export import convert
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, smoke, startup
-from torchcrate.serving.backends._torch import TorchModel
+from torchcrate.serving import runtimes, smoke
+from torchcrate.serving.checks import startup
 from torchcrate.serving.errors import last_line
+from torchcrate.serving.runtimes.pytorch.model import TorchModel
 
 # As c10/cuda/CUDAException.cpp words it.
 CUDA_HINTS = """
@@ -61,7 +62,7 @@ def test_no_kernel_is_compiled_for_a_model_that_serves(tmp_path, fuser_on, speed
     fuser_on()
     with torch.inference_mode():
         assert fuses(torch.jit.load(folder.model_file))
-    model = startup.prove(backends.load(folder, "cpu"), folder, [1], [speed_ups]).model
+    model = startup.prove(runtimes.load(folder, "cpu"), folder, [1], [speed_ups]).model
     assert not fuses(lambda batch: model.run(batch.numpy()))
     assert not torch._C._jit_can_fuse_on_gpu()
 

@@ -7,8 +7,8 @@ from torch import nn
 from tests.export.making import make, pictures, verdict_of
 from tests.models import tiny
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.model import verify
-from torchcrate.serving import backends
+from torchcrate.builder.export import verify
+from torchcrate.serving import runtimes
 
 
 class Scripted(tiny.Classifier):
@@ -48,7 +48,7 @@ def test_auto_traces_when_the_script_gives_other_answers(tmp_path):
 @pytest.mark.parametrize("key", ["fc.bias", "norm.num_batches_tracked"])
 def test_every_parameter_and_buffer_is_compared(tmp_path, key):
     folder = make(tmp_path, tiny.classifier()).folder
-    loaded, other = backends.load(folder, "cpu"), tiny.classifier()
+    loaded, other = runtimes.load(folder, "cpu"), tiny.classifier()
     assert verify.compare_tensors(folder, loaded, other) == 8
     other.state_dict()[key].add_(1)
     with pytest.raises(StepError, match=key):

@@ -10,9 +10,8 @@ import textwrap
 import psutil
 import pytest
 
-from torchcrate.builder import progress
+from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.model import worker
 
 CODE = """
 import ctypes, os, re, signal, subprocess, sys
@@ -94,7 +93,7 @@ def test_the_worker_and_its_children_end_with_the_parent(tmp_path, ending):
     os.mkfifo(fifo := tmp_path / "pids")
     program = f"""
         import signal
-        from torchcrate.builder.model import worker
+        from torchcrate.builder.export import worker
         signal.signal(signal.SIGINT, signal.default_int_handler)
         worker.call("theirs:hangs", {str(fifo)!r})
     """

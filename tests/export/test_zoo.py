@@ -7,11 +7,12 @@ from tests.export.making import verdict_of
 from tests.export.test_formats import run_with_only_required_packages
 from tests.support import CAT, REFERENCE, REPOSITORY
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model import convert
-from torchcrate.builder.model.export import export_model
-from torchcrate.builder.model.sources import zoo
+from torchcrate.builder.export import convert
+from torchcrate.builder.export.cached import export_model
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, selfcheck
+from torchcrate.builder.sources.from_torchvision import zoo
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import selfcheck
 from torchcrate.serving.folder import ModelFolder
 
 pytestmark = pytest.mark.slow
@@ -63,7 +64,7 @@ def test_outputs_alone_catch_one_convolution_scaled_by_five_percent(name):
     if name == "resnet50":
         scores = {found["label"]: found["score"] for found in export.report["prediction"]["predictions"][:3]}
         assert scores == pytest.approx(REFERENCE, abs=0.005)
-    model = backends.load(export.folder, "cpu")
+    model = runtimes.load(export.folder, "cpu")
     assert selfcheck.check(model, export.folder, runs=1).passed
     weights = [weight for weight in model.module.parameters() if weight.dim() == 4]
     for weight in weights if name == "resnet18" else weights[::4]:

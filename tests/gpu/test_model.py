@@ -6,11 +6,13 @@ import torch
 from tests.export.making import make, started
 from tests.models import tiny
 from tests.support import CAT
-from torchcrate.builder.model import convert
-from torchcrate.builder.model.export import export_model
+from torchcrate.builder.export import convert
+from torchcrate.builder.export.cached import export_model
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving import backends, devices, startup
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import startup
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.runtimes.pytorch import devices
 
 pytestmark = pytest.mark.gpu
 
@@ -63,7 +65,7 @@ def test_a_file_exported_without_a_gpu_runs_on_one(monkeypatch, values):
 @pytest.mark.parametrize("name", ["channels-last", "freeze", "pinned-memory", "cuda-graphs", "all"])
 def test_a_speed_up_keeps_the_answers(tmp_path, name):
     folder, _ = random_model(tmp_path)
-    plain = backends.load(folder, "gpu")
+    plain = runtimes.load(folder, "gpu")
     wanted = tuple(speed_up.name for speed_up in plain.speed_ups() if name in (speed_up.name, "all"))
     proven = started(folder, "gpu", wanted)
     assert proven.speed_ups == wanted != ()
@@ -77,7 +79,7 @@ def test_a_speed_up_keeps_the_answers(tmp_path, name):
 
 def test_changed_weights_fail_on_the_gpu(tmp_path):
     folder = make(tmp_path, tiny.classifier()).folder
-    model = backends.load(folder, "gpu")
+    model = runtimes.load(folder, "gpu")
     model.module.conv.weight.data *= 1.05
     with pytest.raises(startup.SelfCheckError, match="relative error"):
         startup.prove(model, folder, [1])

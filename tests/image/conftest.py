@@ -1,7 +1,7 @@
 import pytest
 
 from tests.image.support import build_small, remove
-from torchcrate.builder.image.engine import connect
+from torchcrate.builder.image.engine.docker_api import connect
 
 
 @pytest.fixture(scope="session")

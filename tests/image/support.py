@@ -14,8 +14,10 @@ import pytest
 
 from tests.support import REPOSITORY, torchcrate_json
 from torchcrate.builder import cache
-from torchcrate.builder.image import base, containers, tar
-from torchcrate.builder.image.engine import connect
+from torchcrate.builder.image import tar
+from torchcrate.builder.image.base import selection
+from torchcrate.builder.image.engine import containers
+from torchcrate.builder.image.engine.docker_api import connect
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.image import ImageSettings
 
@@ -91,9 +93,11 @@ class PrivateEngine:
 
     def load_base(self):
         usual = connect()
-        name = base.choose(usual, ImageSettings()).reference
+        name = selection.choose(usual, ImageSettings()).reference
         [image] = self.client.images.load(usual.client.api.get_image(usual.get(name)["Id"]))
-        kept = Reference(None, base.KEPT_REPOSITORY, f"{base.python_version(ImageSettings())}-amd64")
+        kept = Reference(
+            None, selection.KEPT_REPOSITORY, f"{selection.python_version(ImageSettings())}-amd64"
+        )
         image.tag(kept.name, kept.tag)
 
 

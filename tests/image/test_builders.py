@@ -9,8 +9,10 @@ import pytest
 from tests.image.support import SMALL, build_small, derive, needs_root, remove, shell, small_cache
 from tests.registry.servers import docker_registry
 from tests.support import free_port, torchcrate
-from torchcrate.builder.image import archive, bootstrap, dockerfile
-from torchcrate.builder.image.facts import BASE_LABEL
+from torchcrate.builder.image import dockerfile
+from torchcrate.builder.image.base import bootstrap
+from torchcrate.builder.image.engine import archive
+from torchcrate.builder.image.metadata import BASE_LABEL
 from torchcrate.builder.reference import Reference
 
 pytestmark = pytest.mark.engine

@@ -13,10 +13,12 @@ import pytest
 from tests.image.support import SMALL, build_small, needs_root, private_docker, small_cache
 from tests.support import torchcrate
 from torchcrate.builder import cache
-from torchcrate.builder.image import archive, base, build, direct, layers, tar
-from torchcrate.builder.image.engine import Engine
-from torchcrate.builder.image.facts import MODEL_LABEL
-from torchcrate.builder.image.result import Content
+from torchcrate.builder.image import build, final_stage, layers, tar
+from torchcrate.builder.image.base import selection
+from torchcrate.builder.image.engine import archive
+from torchcrate.builder.image.engine.docker_api import Engine
+from torchcrate.builder.image.metadata import MODEL_LABEL
+from torchcrate.builder.image.types import Content
 from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.serving.folder import ModelFolder
 
@@ -43,7 +45,7 @@ def store(daemon):
 
 @pytest.fixture(scope="module")
 def below(engine):
-    return archive.saved(engine, engine.get(base.choose(engine, ImageSettings()).reference)["Id"])
+    return archive.saved(engine, engine.get(selection.choose(engine, ImageSettings()).reference)["Id"])
 
 
 def content_with(below, folder, files, **changes):
@@ -97,7 +99,7 @@ def test_each_platform_of_one_base_is_inspected_run_and_saved(store, below, tmp_
     load_index(store, name := "127.0.0.1:1/both:1", contents)
     for architecture, content in contents.items():
         settings = ImageSettings(base_image=name, platform=architecture)
-        rendered = build.render(ModelFolder.open(FOLDER), settings, base.choose(store, settings), store)
+        rendered = build.render(ModelFolder.open(FOLDER), settings, selection.choose(store, settings), store)
         stage = build.base_stage(store, rendered, settings)
         assert stage.distribution == f"{architecture}-"
         if architecture == "arm64":
@@ -122,7 +124,7 @@ def test_a_further_model_needs_room_for_its_own_layers_and_one_other(store, tmp_
     kept = []
     for content in (first, second):
         before = used()
-        direct.load(store, content, "absent")
+        final_stage.load(store, content, "absent")
         kept.append(used() - before)
     assert asked == [42, 6]
     assert kept == pytest.approx([42, 2], abs=0.6)
@@ -148,7 +150,9 @@ def registry(daemon, tmp_path):
 def test_a_local_base_is_locked_by_digest_only_once_it_is_pushed(daemon, small, registry, tmp_path):
     env = {**daemon.environment, "TORCHCRATE_CACHE": small_cache(tmp_path / "cache", small)}
     name = f"{registry}/mine:1"
-    daemon.client.images.get(f"{base.KEPT_REPOSITORY}:{base.python_version(ImageSettings())}-amd64").tag(name)
+    daemon.client.images.get(
+        f"{selection.KEPT_REPOSITORY}:{selection.python_version(ImageSettings())}-amd64"
+    ).tag(name)
     words = ("--base-image", name)
 
     def locked():

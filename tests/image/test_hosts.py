@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import docker
 import pytest
 
-from torchcrate.builder import doctor
-from torchcrate.builder.image import build, containers, cuda, run, smoke
-from torchcrate.builder.image.engine import Engine
-from torchcrate.builder.image.lock import Lock
+from torchcrate.builder.cli import doctor
+from torchcrate.builder.image import build, local_server, smoke
+from torchcrate.builder.image.engine import containers
+from torchcrate.builder.image.engine.docker_api import Engine
+from torchcrate.builder.image.lockfile import Lock
+from torchcrate.builder.image.wheels import cuda
 from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.serving.folder import ModelFolder
 
@@ -40,14 +42,14 @@ def test_selinux_labels_are_lifted_only_for_a_gpu(monkeypatch, command, selinux,
 
     monkeypatch.setattr(engine, "gpu_requests", lambda: gpus)
     monkeypatch.setattr(engine.client.api, "create_container_from_config", create)
-    monkeypatch.setattr(run, "connect", lambda: engine)
+    monkeypatch.setattr(local_server, "connect", lambda: engine)
     folder = SimpleNamespace(info=SimpleNamespace(device=device))
     image = SimpleNamespace(id="image", export=SimpleNamespace(folder=folder))
     with pytest.raises(Created) as created:
         if command == "smoke":
             smoke.smoke_test(engine, "image", device)
         else:
-            run.server_of(image, ("127.0.0.1", 0), {}, False).__enter__()
+            local_server.server_of(image, ("127.0.0.1", 0), {}, False).__enter__()
     lifted = ["label=disable"] if selinux and device == "gpu" else []
     assert created.value.args[0] == ["no-new-privileges", *lifted]
     assert containers.LOCKED_DOWN["security_opt"] == ["no-new-privileges"]

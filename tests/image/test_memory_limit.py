@@ -11,12 +11,12 @@ from tests.kubernetes.workloads import IMAGE
 from tests.serving import pressure
 from tests.serving.process import PATIENCE, until
 from tests.support import torchcrate_json
-from torchcrate.builder.image import containers
-from torchcrate.builder.image.engine import labels_of
-from torchcrate.builder.image.facts import ModelFacts
+from torchcrate.builder.image.engine import containers
+from torchcrate.builder.image.engine.docker_api import labels_of
+from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.kubernetes.resources import resources
+from torchcrate.builder.kubernetes.workload import Workload
 from torchcrate.builder.settings.deploy import DeploySettings
-from torchcrate.builder.ship.kubernetes.resources import resources
-from torchcrate.builder.ship.kubernetes.workload import Workload
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 

@@ -16,7 +16,7 @@ import pytest
 
 from tests.image.support import SMALL, TINY, needs_root
 from tests.support import CAT, TORCHCRATE
-from torchcrate.builder.image import containers
+from torchcrate.builder.image.engine import containers
 
 pytestmark = pytest.mark.slow
 LISTENER = Path(__file__).with_name("listener.py")

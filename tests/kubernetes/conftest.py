@@ -28,7 +28,7 @@ def context(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def registry(context):
-    from torchcrate.builder.image.engine import connect
+    from torchcrate.builder.image.engine.docker_api import connect
 
     prefix = os.environ["TEST_REGISTRY"]
     yield prefix

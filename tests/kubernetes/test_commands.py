@@ -10,11 +10,11 @@ from tests.kubernetes import images
 from tests.kubernetes.workloads import IMAGE, RESNET50
 from tests.support import torchcrate
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.image.facts import MODEL_LABEL
+from torchcrate.builder.image.metadata import MODEL_LABEL
+from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.settings.deploy import DeploySettings
 from torchcrate.builder.settings.resolve import from_keywords
-from torchcrate.builder.ship.kubernetes import target
-from torchcrate.builder.ship.kubernetes.kubectl import Cluster
+from torchcrate.builder.workflows import deploy
 
 
 @pytest.mark.parametrize(
@@ -27,23 +27,23 @@ from torchcrate.builder.ship.kubernetes.kubectl import Cluster
 )
 def test_what_cannot_work_is_refused_before_the_build(settings, problem):
     with pytest.raises(InputError, match=problem):
-        target.resolve(from_keywords(settings), may_push=False)
+        deploy.resolve(from_keywords(settings), may_push=False)
 
 
 def test_the_name_needs_no_build():
-    assert target.name_of(from_keywords({"model": "ViT_B_16"})) == "vit-b-16"
-    assert target.name_of(from_keywords({"name": "birds", "image": "absent:1"})) == "birds"
+    assert deploy.name_of(from_keywords({"model": "ViT_B_16"})) == "vit-b-16"
+    assert deploy.name_of(from_keywords({"name": "birds", "image": "absent:1"})) == "birds"
     with pytest.raises(InputError, match="None of MODEL, NAME and IMAGE"):
-        target.name_of(from_keywords({}))
+        deploy.name_of(from_keywords({}))
 
 
 @pytest.mark.parametrize(
     ("given", "used"), [("team/resnet50:v1", f"team/resnet50@{IMAGE.digest}"), ("resnet50:v1", "resnet50:v1")]
 )
 def test_a_tag_on_docker_hub_is_pinned_and_a_bare_name_is_not(monkeypatch, given, used):
-    monkeypatch.setattr(target.inspect, "digest_of", lambda *_: IMAGE.digest)
-    monkeypatch.setattr(target.inspect, "labels_of", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
-    workload = target.resolve(from_keywords({"image": given}), may_push=False).workload
+    monkeypatch.setattr(deploy.inspect, "digest_of", lambda *_: IMAGE.digest)
+    monkeypatch.setattr(deploy.inspect, "labels_of", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
+    workload = deploy.resolve(from_keywords({"image": given}), may_push=False).workload
     assert str(workload.image) == used and workload.weights_known
 
 

@@ -10,9 +10,9 @@ from tests.kubernetes.namespace import eventually
 from tests.kubernetes.workloads import AMBIGUOUS, EVERY_OPTION, workload
 from tests.registry.servers import PASSWORD, USER, docker_registry
 from tests.support import torchcrate
-from torchcrate.builder.image.engine import connect
-from torchcrate.builder.ship.kubernetes import manifests
-from torchcrate.builder.ship.kubernetes.names import object_name
+from torchcrate.builder.image.engine.docker_api import connect
+from torchcrate.builder.kubernetes import manifests
+from torchcrate.builder.kubernetes.names import object_name
 
 pytestmark = pytest.mark.cluster
 

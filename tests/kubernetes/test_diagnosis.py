@@ -2,9 +2,9 @@
 
 import pytest
 
-from torchcrate.builder.ship.kubernetes import diagnosis
-from torchcrate.serving import devices
+from torchcrate.builder.kubernetes import diagnosis
 from torchcrate.serving.errors import DeviceError
+from torchcrate.serving.runtimes.pytorch import devices
 
 
 def pod(**status):

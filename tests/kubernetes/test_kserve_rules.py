@@ -8,12 +8,13 @@ import yaml
 
 from tests.kubernetes.workloads import workload
 from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.kubernetes import manifests, release
+from torchcrate.builder.kubernetes.kubectl import Cluster
+from torchcrate.builder.kubernetes.names import INFERENCE_SERVICES, object_name
+from torchcrate.builder.kubernetes.workload import warn_of_surprises
 from torchcrate.builder.settings.resolve import from_keywords, resolve
-from torchcrate.builder.ship.kubernetes import manifests, release, target
-from torchcrate.builder.ship.kubernetes.kubectl import Cluster
-from torchcrate.builder.ship.kubernetes.names import INFERENCE_SERVICES, object_name
-from torchcrate.builder.ship.kubernetes.workload import warn_of_surprises
-from torchcrate.serving.config import Config
+from torchcrate.builder.workflows import deploy as target
+from torchcrate.serving.server.config import Config
 
 MODE = "serving.kserve.io/deploymentMode"
 # GetDeploymentMode: the mode that each annotation gives. Any other gives the cluster's default, the first.

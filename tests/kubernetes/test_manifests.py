@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from tests.kubernetes.workloads import AMBIGUOUS, EVERY_OPTION, IMAGE, workload
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model.sources import zoo
-from torchcrate.builder.ship.kubernetes import manifests
-from torchcrate.builder.ship.kubernetes.names import REVISION_LABEL, object_name
-from torchcrate.builder.ship.kubernetes.workload import warn_of_surprises
+from torchcrate.builder.kubernetes import manifests
+from torchcrate.builder.kubernetes.names import REVISION_LABEL, object_name
+from torchcrate.builder.kubernetes.workload import warn_of_surprises
+from torchcrate.builder.sources.from_torchvision import zoo
 
 
 def text(**settings):

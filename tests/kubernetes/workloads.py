@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from torchcrate.builder.image.facts import ModelFacts
+from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.kubernetes.workload import Workload
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.deploy import DeploySettings
-from torchcrate.builder.ship.kubernetes.workload import Workload
 from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.folder import Weights
 

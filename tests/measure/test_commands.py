@@ -12,14 +12,14 @@ from click.testing import CliRunner
 from PIL import Image
 
 from tests.support import REPOSITORY, TORCHCRATE, torchcrate_json
+from torchcrate.builder import worker
 from torchcrate.builder.cli.measure import bench_command, tune_command
 from torchcrate.builder.errors import StepError
+from torchcrate.builder.export.cached import export_model
 from torchcrate.builder.measure import running, tune
 from torchcrate.builder.measure.timing import Effort
-from torchcrate.builder.model import worker
-from torchcrate.builder.model.export import export_model
 from torchcrate.builder.settings.resolve import from_keywords
-from torchcrate.serving.backends._torch import TorchModel
+from torchcrate.serving.runtimes.pytorch.model import TorchModel
 
 pytestmark = pytest.mark.slow
 

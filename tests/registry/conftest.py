@@ -6,7 +6,7 @@ import pytest
 
 from tests.registry.proxy import Proxy, TokenService
 from tests.registry.servers import docker_registry
-from torchcrate.builder.ship.registry import failures
+from torchcrate.builder.registry import failures
 
 
 @pytest.fixture(scope="session")

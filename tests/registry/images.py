@@ -7,14 +7,14 @@ import random
 import subprocess
 import tarfile
 
-from torchcrate.builder.image import facts
-from torchcrate.builder.image.result import Base, Content, Image, Layer, SmokeResult, SystemPackage, Wheel
-from torchcrate.builder.model.result import Export
+from torchcrate.builder.export.types import Export
+from torchcrate.builder.image import metadata
+from torchcrate.builder.image.types import Base, Content, Image, Layer, SmokeResult, SystemPackage, Wheel
 from torchcrate.builder.reference import Reference
+from torchcrate.builder.registry import client, oci
+from torchcrate.builder.registry.publish import publish
+from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings.push import PushSettings
-from torchcrate.builder.ship.publish import publish
-from torchcrate.builder.ship.registry import client, oci
-from torchcrate.builder.ship.signing import Signer
 from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.folder import ModelFolder, ModelInfo, TensorSpec, Weights
 
@@ -80,10 +80,10 @@ def small_image(folder, name, weights="first", runtime="runtime", runtime_size=2
         layer(folder, "companions", f"beside {own}"),
     )
     labels = {
-        facts.MODEL_LABEL: facts.ModelFacts.of(exported.folder).to_label(),
-        facts.CUDA_LABEL: "13.0",
-        facts.DRIVER_LABEL: "580",
-        facts.GPUS_LABEL: "Turing to Blackwell",
+        metadata.MODEL_LABEL: metadata.ModelFacts.of(exported.folder).to_label(),
+        metadata.CUDA_LABEL: "13.0",
+        metadata.DRIVER_LABEL: "580",
+        metadata.GPUS_LABEL: "Turing to Blackwell",
     }
     rootfs = {"type": "layers", "diff_ids": [item.diff_id for item in layers]}
     config = oci.encode(

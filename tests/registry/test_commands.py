@@ -11,13 +11,13 @@ from docker.errors import APIError
 from tests.registry.images import raw_manifest, skopeo, tags_of
 from tests.registry.proxy import refusal
 from tests.support import REPOSITORY, torchcrate, torchcrate_json
-from torchcrate.builder import report
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.image import engine
+from torchcrate.builder.image import save
+from torchcrate.builder.image.engine import docker_api
 from torchcrate.builder.reference import Reference
+from torchcrate.builder.registry import oci
 from torchcrate.builder.settings.resolve import from_keywords, resolve
-from torchcrate.builder.ship import push, save
-from torchcrate.builder.ship.registry import oci
+from torchcrate.builder.workflows import push, report
 
 TINY = f"{REPOSITORY}/tests/models/tiny.py:classifier"
 SMALL = ("--model", TINY, "--format", "onnx", "--device", "cpu", "--image-size", "32")
@@ -87,7 +87,7 @@ def test_a_key_given_as_text_is_not_shown(caplog):
 @pytest.fixture
 def local(team):
     """The engine; images with `team` in their name are removed afterwards."""
-    yield (connected := engine.connect())
+    yield (connected := docker_api.connect())
     for image in connected.client.api.images():
         for name in (image["RepoTags"] or []) + (image["RepoDigests"] or []):
             if team in name:

@@ -5,7 +5,7 @@ import pytest
 from tests.registry.servers import PASSWORD, USER, write_login
 from torchcrate.builder.errors import TorchcrateError
 from torchcrate.builder.reference import Reference
-from torchcrate.builder.ship.registry import client, credentials
+from torchcrate.builder.registry import client, credentials
 
 pytestmark = pytest.mark.usefixtures("home")
 

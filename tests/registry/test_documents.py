@@ -13,14 +13,14 @@ from cyclonedx.validation.json import JsonStrictValidator
 from tests.registry.images import raw_manifest, send, skopeo, small_image, tags_of
 from tests.registry.proxy import Answer, Server, refusal
 from tests.registry.servers import PASSWORD, USER, write_login
+from torchcrate.builder.cli import inspection_table
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.image import facts
-from torchcrate.builder.image.result import SmokeResult
+from torchcrate.builder.image import metadata
+from torchcrate.builder.image.types import SmokeResult
 from torchcrate.builder.reference import Reference
+from torchcrate.builder.registry import client, inspection, oci, sbom, verification_report
+from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings.push import PushSettings
-from torchcrate.builder.ship import describe, inspect, sbom, verification
-from torchcrate.builder.ship.registry import client, oci
-from torchcrate.builder.ship.signing import Signer
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -36,7 +36,7 @@ def fallback_index(pushed, *options):
 
 
 def remote(reference, **settings):
-    return inspect.inspect(reference, PushSettings(**settings), remote=True)
+    return inspection.inspect(reference, PushSettings(**settings), remote=True)
 
 
 def test_both_documents_are_listed_under_the_fallback_tag(image, tmp_path):
@@ -52,8 +52,8 @@ def test_both_documents_are_listed_under_the_fallback_tag(image, tmp_path):
             tmp_path / "document" / manifest["layers"][0]["digest"][7:]
         ).read_text()
 
-    assert documents.keys() == {sbom.MEDIA_TYPE, verification.MEDIA_TYPE}
-    assert json.loads(documents[verification.MEDIA_TYPE])["smoke"]["passed"] is True
+    assert documents.keys() == {sbom.MEDIA_TYPE, verification_report.MEDIA_TYPE}
+    assert json.loads(documents[verification_report.MEDIA_TYPE])["smoke"]["passed"] is True
     assert not any(str(tmp_path) in text for text in documents.values())
 
 
@@ -120,7 +120,7 @@ def test_a_registry_with_the_referrers_api_gets_no_fallback_tag(image, proxy):
 
 def test_documents_can_be_left_out_and_added_later(image):
     pushed = send(image, referrers=False)
-    assert "no record in the registry" in dict(describe.rows(remote(pushed.reference)))["Smoke test"]
+    assert "no record in the registry" in dict(inspection_table.rows(remote(pushed.reference)))["Smoke test"]
     assert len(fallback_index(send(image))) == 2
 
 
@@ -132,7 +132,7 @@ def test_inspect_reads_no_layer(image, proxy):
     proxy.requests.clear()
 
     found = remote(image.reference)
-    rows = dict(describe.rows(found))
+    rows = dict(inspection_table.rows(found))
     assert not any(digest in request.path for request in proxy.requests for digest in layers)
     assert (rows["Digest"], rows["ID"]) == (pushed.reference.digest, image.id)
     assert (rows["Minimum driver"], rows["GPU generations"]) == ("580", "Turing to Blackwell")
@@ -140,13 +140,13 @@ def test_inspect_reads_no_layer(image, proxy):
     assert "hf:team/first" in rows["Weights"]
     assert rows["Accuracy"] == "75.0% (3 of 4), at least 70.0% required"
     assert rows["Signature"] == "none"
-    details = describe.details(found)
+    details = inspection_table.details(found)
     assert (details["artifact"], details["method"], details["minimum_driver"]) == (
         "net_gpu_224_1.pt",
         "script",
         "580",
     )
-    assert inspect.digest_of(image.reference, PushSettings()) == pushed.reference.digest
+    assert inspection.digest_of(image.reference, PushSettings()) == pushed.reference.digest
 
 
 def test_labels_come_through_an_index_and_without_an_engine(image, tmp_path, monkeypatch):
@@ -157,7 +157,7 @@ def test_labels_come_through_an_index_and_without_an_engine(image, tmp_path, mon
         repository.put_manifest(oci.Manifest.of(oci.DOCKER_LIST, manifests=[entry]), "list")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine.sock")
 
-    assert inspect.labels_of(replace(image.reference, tag="list"), PushSettings()) == image.labels
+    assert inspection.labels_of(replace(image.reference, tag="list"), PushSettings()) == image.labels
 
 
 def test_inspect_names_what_is_wrong(image, proxy):
@@ -168,9 +168,9 @@ def test_inspect_names_what_is_wrong(image, proxy):
         remote(Reference.parse("net:gpu-224-1"))
     found = remote(pushed.reference)
     with pytest.raises(InputError, match="not built by torchcrate"):
-        describe.rows(replace(found, labels={}))
-    hostile = replace(found, labels={**found.labels, facts.DRIVER_LABEL: "5\x1b[2J\n80"})
-    assert dict(describe.rows(hostile))["Minimum driver"] == "5 [2J 80"
+        inspection_table.rows(replace(found, labels={}))
+    hostile = replace(found, labels={**found.labels, metadata.DRIVER_LABEL: "5\x1b[2J\n80"})
+    assert dict(inspection_table.rows(hostile))["Minimum driver"] == "5 [2J 80"
 
     proxy.inject(lambda request: "/manifests/sha256:" in request.path, Answer(200, b'{"mediaType": "x"}'))
     with pytest.raises(StepError, match="does not match its digest"):

@@ -11,12 +11,13 @@ from tests.registry.images import RECIPE, raw_manifest, send, skopeo, small_imag
 from tests.registry.proxy import refusal
 from tests.registry.servers import write_login
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.image import engine
-from torchcrate.builder.image.archive import docker_archive
+from torchcrate.builder.image import save
+from torchcrate.builder.image.engine import docker_api
+from torchcrate.builder.image.engine.archive import docker_archive
 from torchcrate.builder.reference import Reference
+from torchcrate.builder.registry import inspection, oci
 from torchcrate.builder.settings.push import PushSettings
-from torchcrate.builder.ship import guard, inspect, save
-from torchcrate.builder.ship.registry import oci
+from torchcrate.builder.workflows import replace_guard
 
 pytestmark = pytest.mark.engine
 
@@ -24,8 +25,8 @@ pytestmark = pytest.mark.engine
 @pytest.fixture
 def local(request, monkeypatch):
     """The user's engine, which a context under the real HOME may name."""
-    connected = engine.connect()
-    monkeypatch.setattr(engine, "connect", lambda: connected)
+    connected = docker_api.connect()
+    monkeypatch.setattr(docker_api, "connect", lambda: connected)
     request.getfixturevalue("home")
     return connected
 
@@ -60,14 +61,14 @@ def built(local, made):
 @pytest.mark.parametrize("prefix", ["", "example.test/team/"])
 def test_other_weights_or_another_recipe_are_refused(prefix, built, made, team):
     target = Reference.parse(f"example.test/team/{team}:gpu-224-1")
-    guard.refuse_other_model(target, made(team).export)
-    guard.refuse_other_model(target, built(prefix + team, weights="tuned").export)
+    replace_guard.refuse_other_model(target, made(team).export)
+    replace_guard.refuse_other_model(target, built(prefix + team, weights="tuned").export)
 
     with pytest.raises(InputError, match=r"(?s)image has hf:team/tuned.*give hf:team/first.*CHECKPOINT"):
-        guard.refuse_other_model(target, made(team).export)
+        replace_guard.refuse_other_model(target, made(team).export)
     other = made(team, weights="tuned", recipe=replace(RECIPE, interpolation="bicubic"))
     with pytest.raises(InputError, match="interpolation: the image has bilinear, the settings give bicubic"):
-        guard.refuse_other_model(target, other.export)
+        replace_guard.refuse_other_model(target, other.export)
 
 
 @pytest.mark.parametrize("prefixes", [("", "example.test/"), ("example.test/", "")])
@@ -75,16 +76,16 @@ def test_the_image_built_last_decides(prefixes, built, team):
     target = Reference.parse(f"example.test/{team}:gpu-224-1")
     old, new = built(prefixes[0] + team), built(prefixes[1] + team, weights="tuned")
 
-    guard.refuse_other_model(target, new.export)
+    replace_guard.refuse_other_model(target, new.export)
     with pytest.raises(InputError, match="other weights"):
-        guard.refuse_other_model(target, old.export)
+        replace_guard.refuse_other_model(target, old.export)
 
 
 def test_a_new_tag_is_compared_with_the_default_one(built, made, team, caplog):
     target = Reference.parse(f"example.test/{team}:v1")
-    guard.refuse_other_model(target, built(team, weights="tuned").export)
+    replace_guard.refuse_other_model(target, built(team, weights="tuned").export)
     assert "CHECKPOINT" not in caplog.text
-    guard.refuse_other_model(target, made(team).export)
+    replace_guard.refuse_other_model(target, made(team).export)
     assert f"{team}:gpu-224-1 was built from other weights" in caplog.text and "hf:team/tuned" in caplog.text
 
 
@@ -95,7 +96,7 @@ def test_the_engine_pulls_what_was_uploaded(local, made, open_registry, team):
     local.client.api.remove_image(str(pushed.reference))
 
     assert pulled["RootFS"]["Layers"] == [layer.diff_id for layer in pushed.image.content.layers]
-    assert engine.labels_of(pulled) == pushed.image.labels
+    assert docker_api.labels_of(pulled) == pushed.image.labels
 
 
 def test_the_engine_pushes_with_the_login(local, built, token_proxy, tokens, home, team):
@@ -108,7 +109,7 @@ def test_the_engine_pushes_with_the_login(local, built, token_proxy, tokens, hom
         "containers",
     }
     assert len(token_proxy.layer_uploads) == 4
-    found = inspect.inspect(image.reference, PushSettings(), remote=True)
+    found = inspection.inspect(image.reference, PushSettings(), remote=True)
     assert (found.digest, found.labels, found.smoke) == (pushed.reference.digest, image.labels, image.smoke)
     assert local.get(image.id)["RepoTags"] == [str(image.reference)]
 
@@ -150,7 +151,7 @@ def test_an_archive_is_read_by_the_engine_and_by_skopeo(by_engine, local, built,
     assert list(path.parent.iterdir()) == [path]
     assert json.loads(skopeo("inspect", f"docker-archive:{path}"))["Labels"] == image.labels
     local.load(iter([path.read_bytes()]))
-    assert engine.labels_of(local.get(str(image.reference))) == image.labels
+    assert docker_api.labels_of(local.get(str(image.reference))) == image.labels
 
 
 def test_a_failed_save_keeps_the_earlier_archive(made, team, tmp_path):

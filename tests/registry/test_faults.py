@@ -14,8 +14,8 @@ from tests.registry.proxy import DROP, Answer, Server, refusal
 from tests.support import REPOSITORY, free_port
 from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.ship.registry import failures
-from torchcrate.builder.ship.registry.failures import TransientError
+from torchcrate.builder.registry import failures
+from torchcrate.builder.registry.failures import TransientError
 
 pytestmark = pytest.mark.usefixtures("home")
 

@@ -8,11 +8,11 @@ import pytest
 from tests.registry.images import assert_reads_back, raw_manifest, send, small_image, tags_of
 from tests.registry.proxy import DROP, Answer, refusal
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.image.result import SmokeResult
+from torchcrate.builder.image.types import SmokeResult
+from torchcrate.builder.registry import inspection, oci, sbom, verification_report
 from torchcrate.builder.settings.push import PushSettings
 from torchcrate.builder.settings.resolve import from_keywords
-from torchcrate.builder.ship import inspect, push, sbom, verification
-from torchcrate.builder.ship.registry import oci
+from torchcrate.builder.workflows import push
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -43,7 +43,7 @@ def artifactory(proxy):
 
 
 def remote(reference):
-    return inspect.inspect(reference, PushSettings(), remote=True)
+    return inspection.inspect(reference, PushSettings(), remote=True)
 
 
 def deny(proxy, applies):
@@ -131,9 +131,9 @@ def test_a_rejected_image_is_not_blamed_on_a_read_only_registry(image, proxy):
     ("refused", "answer", "lacking", "kept"),
     [
         (b'"subject"', REJECTED, ["sbom.cdx.json", "verification.json"], []),
-        (b"sbom.cdx.json", REJECTED, ["sbom.cdx.json"], [verification.MEDIA_TYPE]),
+        (b"sbom.cdx.json", REJECTED, ["sbom.cdx.json"], [verification_report.MEDIA_TYPE]),
         (b"verification.json", refusal(400, "MANIFEST_INVALID"), ["verification.json"], [sbom.MEDIA_TYPE]),
-        (b'"bomFormat"', refusal(403, "DENIED"), ["sbom.cdx.json"], [verification.MEDIA_TYPE]),
+        (b'"bomFormat"', refusal(403, "DENIED"), ["sbom.cdx.json"], [verification_report.MEDIA_TYPE]),
         (b'"manifests"', REJECTED, ["sbom.cdx.json and verification.json"], []),
     ],
     ids=["both", "sbom", "report", "blob", "index"],

@@ -12,9 +12,8 @@ from tests.registry.images import assert_reads_back, send, small_image
 from tests.registry.proxy import IDENTITY_TOKEN, Answer, Proxy, Server, refusal
 from tests.registry.servers import PASSWORD, USER, certificate, docker_registry, write_login
 from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.registry import client, inspection
 from torchcrate.builder.settings.push import PushSettings
-from torchcrate.builder.ship import inspect
-from torchcrate.builder.ship.registry import client
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -191,7 +190,7 @@ def test_no_other_host_sees_the_login(token_image, token_proxy):
         token_proxy.inject(lambda request: request.method == "POST", hand_over)
         token_proxy.inject(lambda request: request.method == "GET" and "/blobs/" in request.path, redirect)
         pushed = send(token_image)
-        assert inspect.inspect(pushed.reference, PushSettings(), remote=True).labels == token_image.labels
+        assert inspection.inspect(pushed.reference, PushSettings(), remote=True).labels == token_image.labels
 
         storage.faults.clear()
         storage.inject(
@@ -199,7 +198,7 @@ def test_no_other_host_sees_the_login(token_image, token_proxy):
             Answer(401, headers={"WWW-Authenticate": f'Bearer realm="http://{storage.host}/token"'}),
         )
         with pytest.raises(StepError, match="never sent to another host"):
-            inspect.inspect(pushed.reference, PushSettings(), remote=True)
+            inspection.inspect(pushed.reference, PushSettings(), remote=True)
 
     assert len(storage.layer_uploads) == 4
     assert any(request.method == "GET" for request in storage.requests)

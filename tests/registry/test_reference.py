@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchcrate.builder.reference import Reference, prefix, repository_name
-from torchcrate.builder.ship.registry.transport import address
+from torchcrate.builder.registry.transport import address
 
 DIGEST = f"sha256:{'a' * 64}"
 

@@ -12,9 +12,9 @@ import pytest
 from tests.registry.images import assert_reads_back, raw_manifest, send, small_image, tags_of
 from tests.registry.proxy import Answer, refusal
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.image.result import SmokeResult
-from torchcrate.builder.ship.registry import blobs, forecast, oci
-from torchcrate.builder.ship.registry.upload import Transfer
+from torchcrate.builder.image.types import SmokeResult
+from torchcrate.builder.registry import blobs, forecast, oci
+from torchcrate.builder.registry.upload import Transfer
 
 pytestmark = pytest.mark.usefixtures("home")
 

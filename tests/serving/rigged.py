@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from torchcrate.serving import main
-from torchcrate.serving.backends import onnx
+from torchcrate.serving.runtimes import onnx_runtime
 
 SWITCHES = Path(os.environ["SWITCHES"])
 
@@ -22,7 +22,7 @@ def wait_at(step):
         time.sleep(0.005)
 
 
-class Rigged(onnx.OnnxModel):
+class Rigged(onnx_runtime.OnnxModel):
     def run(self, batch):
         wait_at("run")
         if not self.healthy():
@@ -33,10 +33,10 @@ class Rigged(onnx.OnnxModel):
         return not (SWITCHES / "lose-device").exists()
 
 
-def load(*arguments, real=onnx.load):
+def load(*arguments, real=onnx_runtime.load):
     wait_at("load")
     return Rigged(**vars(real(*arguments)))
 
 
-onnx.load = load
+onnx_runtime.load = load
 main.main()

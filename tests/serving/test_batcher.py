@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.serving.process import PATIENCE
-from torchcrate.serving import batcher as batching
-from torchcrate.serving.batcher import Batcher, batch_sizes
+from torchcrate.serving.server import batcher as batching
+from torchcrate.serving.server.batcher import Batcher, batch_sizes
 
 
 class Doubler:

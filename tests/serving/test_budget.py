@@ -10,9 +10,9 @@ from tests.serving import pressure
 from tests.serving.folders import NAME, info
 from tests.serving.process import PATIENCE, started, until
 from tests.serving.test_limits import MIB, RED, peak_memory
-from torchcrate.builder.ship.kubernetes.resources import resources
-from torchcrate.serving.config import Config
-from torchcrate.serving.service import Service
+from torchcrate.builder.kubernetes.resources import resources
+from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.service import Service
 from torchcrate.serving.tasks import masks
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import REPOSITORY
 from torchcrate.serving import cpus
-from torchcrate.serving.config import Config
 from torchcrate.serving.errors import ConfigError
+from torchcrate.serving.server.config import Config
 
 
 def test_the_images_defaults():

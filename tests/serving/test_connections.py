@@ -23,7 +23,7 @@ LARGE = 16 << 20
 LARGE_PAGE = f"""
 from starlette.responses import Response
 from torchcrate.serving import main
-from torchcrate.serving.web import app
+from torchcrate.serving.server.http import app
 
 async def large(service, request):
     return Response(bytes({LARGE}))

@@ -9,7 +9,7 @@ import pytest
 from tests.preprocessing.pictures import HEIC, STORED_AS, cat, exif, plain, saved
 from tests.serving.folders import LABELS, NAME, SHA256, is_answer_to, scores_of
 from tests.serving.process import finish, until
-from torchcrate.serving.web.app import GUARDED_ROUTES, HEALTH_ROUTES
+from torchcrate.serving.server.http.app import GUARDED_ROUTES, HEALTH_ROUTES
 
 CAT = saved(cat((90, 60)))
 RED, BLUE = plain("red"), plain("blue")

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 
-from torchcrate.serving import backends, startup
-from torchcrate.serving.backends.base import SpeedUp
-from torchcrate.serving.backends.onnx import OnnxModel
+from torchcrate.serving import runtimes
+from torchcrate.serving.checks import startup
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.runtimes.base import SpeedUp
+from torchcrate.serving.runtimes.onnx_runtime import OnnxModel
 
 
 def broken(model):
@@ -43,7 +44,7 @@ def opened(folder):
 
 @pytest.fixture
 def model(opened):
-    return Tunable(**vars(backends.load(opened, "cpu", 1)))
+    return Tunable(**vars(runtimes.load(opened, "cpu", 1)))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 from tests.serving import folders
 from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.errors import RequestError
-from torchcrate.serving.web import tensors
+from torchcrate.serving.server.http import tensors
 
 INFO = folders.info(recipe=Recipe((1, 2), (1, 2), "bilinear", (0, 0, 0), (1, 1, 1)))
 ROW = np.arange(6, dtype="<f4").reshape(1, 3, 1, 2)

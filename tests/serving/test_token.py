@@ -2,7 +2,7 @@ import pytest
 
 from tests.preprocessing.pictures import plain
 from tests.serving.process import started
-from torchcrate.serving.web.app import GUARDED_ROUTES, HEALTH_ROUTES
+from torchcrate.serving.server.http.app import GUARDED_ROUTES, HEALTH_ROUTES
 
 TOKEN = "s3cret-token"
 

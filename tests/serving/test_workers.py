@@ -5,9 +5,9 @@ import time
 import pytest
 
 from tests.serving.process import PATIENCE
-from torchcrate.serving.budget import Scratch
 from torchcrate.serving.errors import RequestError
-from torchcrate.serving.workers import Workers
+from torchcrate.serving.server.budget import Scratch
+from torchcrate.serving.server.thread_pool import Workers
 
 
 def test_work_runs_in_parallel_up_to_the_memory_bound():

@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from torchcrate.builder.model import worker
+from torchcrate.builder import worker
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ import torch
 
 from tests.support import CAT, REPOSITORY
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model.sources import identify
-from torchcrate.builder.model.sources.load import load
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources import identify
+from torchcrate.builder.sources.loading import load
 from torchcrate.preprocessing.pipeline import prepare
 
 TINY = REPOSITORY / "tests" / "models" / "tiny.py"

@@ -13,8 +13,8 @@ from torch import nn
 
 from tests.models.tiny import classifier
 from tests.sources.support import TINY, assert_same_weights, identity, loaded, notes, refusal
-from torchcrate.builder.model.checkpoint.fit import fit
-from torchcrate.builder.model.checkpoint.read import read_checkpoint
+from torchcrate.builder.sources.checkpoint.fit import fit
+from torchcrate.builder.sources.checkpoint.read import read_checkpoint
 
 MODEL = f"{TINY}:classifier"
 TRAINED = classifier(seed=7).state_dict()

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tests.models.tiny import classifier
 from tests.sources.support import refusal
 from torchcrate.builder.cli.compare import compare_command
-from torchcrate.builder.model.checkpoint.compare import compare_files
-from torchcrate.builder.model.state import differences, digest
+from torchcrate.builder.sources.checkpoint.compare import compare_files
+from torchcrate.builder.sources.state_dict import differences, digest
 
 STATE = classifier().state_dict()
 

@@ -9,7 +9,7 @@ import docker.errors
 import pytest
 
 from tests.support import REPOSITORY, torchcrate, torchcrate_json
-from torchcrate.builder.image.engine import connect
+from torchcrate.builder.image.engine.docker_api import connect
 
 pytestmark = pytest.mark.engine
 

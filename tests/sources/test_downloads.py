@@ -15,9 +15,8 @@ from tests.models.tiny import classifier
 from tests.sources.support import TINY, assert_same_weights, identity, loaded, notes, refusal
 from torchcrate.builder import cache
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.model import hub
-from torchcrate.builder.model.sources import from_torchvision, identify, zoo
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources import from_torchvision, hub, identify, zoo
 
 MODEL = f"{TINY}:classifier"
 STATE = classifier(num_classes=2, seed=3).state_dict()

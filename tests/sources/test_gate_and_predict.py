@@ -11,11 +11,11 @@ from tests.sources.support import loaded, refusal
 from tests.support import CAT
 from torchcrate.builder.cli.predict import predict_command
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.model.accuracy import gate
-from torchcrate.builder.model.export import export_module
+from torchcrate.builder.export.accuracy import gate
+from torchcrate.builder.export.cached import export_module
 from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.serving.backends._torch import TorchModel
+from torchcrate.serving.runtimes.pytorch.model import TorchModel
 
 pytestmark = pytest.mark.usefixtures("worker_here")
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.sources.support import refusal
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model.labels import read_labels
+from torchcrate.builder.sources.labels import read_labels
 
 NAMES = ("cat", "Möwe", "sea lion")
 

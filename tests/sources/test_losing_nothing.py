@@ -13,12 +13,12 @@ from torch import nn
 
 import torchcrate
 from tests.support import CAT, REPOSITORY
+from torchcrate.builder import worker
 from torchcrate.builder.cli import cli
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.image.archive import docker_archive
-from torchcrate.builder.image.facts import MODEL_LABEL
-from torchcrate.builder.image.result import Content
-from torchcrate.builder.model import worker
+from torchcrate.builder.image.engine.archive import docker_archive
+from torchcrate.builder.image.metadata import MODEL_LABEL
+from torchcrate.builder.image.types import Content
 
 TINY = f"{REPOSITORY}/tests/models/tiny.py:classifier"
 FOLDER = Path("out/colours_gpu_8_1")

@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from tests.sources import zoo_table
 from tests.sources.support import TINY, identity, refusal
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.model.naming import MAX_LENGTH, model_name
-from torchcrate.builder.model.sources import spec, zoo
 from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources import spec, zoo
+from torchcrate.builder.sources.naming import MAX_LENGTH, model_name
 
 
 def name_of(**settings):
@@ -140,7 +140,7 @@ def test_weights(model, weights, meaning):
 def test_identifying_imports_nothing_heavy():
     code = f"""
 import sys
-from torchcrate.builder.model import accuracy, naming, sources
+from torchcrate.builder.export import accuracy, naming, sources
 from torchcrate.builder.settings.model import ModelSettings
 for model in ("ResNet50", "vgg16", "timm:resnet18", {f"{TINY}:classifier"!r}):
     sources.identify(ModelSettings(model=model), {{}})

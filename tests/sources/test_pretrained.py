@@ -6,8 +6,8 @@ from PIL import Image
 
 from tests.sources.support import assert_same_weights, cat_for, loaded, refusal
 from tests.support import CAT, REFERENCE
-from torchcrate.builder.model.sources import recipes
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources import recipes
 from torchcrate.preprocessing.pipeline import prepare
 
 pytestmark = pytest.mark.slow
@@ -82,7 +82,7 @@ def test_a_squashed_picture_is_timms_and_a_border_gets_a_warning(said):
     ],
 )
 def test_clip_weights_are_judged_by_their_resolved_tag(name, is_embedding):
-    from torchcrate.builder.model.sources import from_timm
+    from torchcrate.builder.sources import from_timm
 
     assert from_timm._is_embedding(name, from_timm._config(name)) is is_embedding
 

@@ -6,8 +6,8 @@ from torchvision import models, transforms
 from tests.sources.support import assert_same_weights, cat_for, identity, loaded, notes, refusal
 from tests.support import CAT
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.model.sources import recipes, zoo
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources import recipes, zoo
 
 SMALL = "shufflenet_v2_x0_5"
 

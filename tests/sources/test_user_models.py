@@ -12,8 +12,8 @@ from torchvision import models
 from tests.models import tiny
 from tests.sources.support import TINY, assert_same_weights, cat_for, loaded, notes, refusal
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.model.sources.load import from_module
 from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources.loading import from_module
 
 
 @pytest.fixture

@@ -1,0 +1,113 @@
+"""Checks of this machine, each with its remedy."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from torchcrate.builder import cache, process
+from torchcrate.builder.errors import TorchcrateError
+from torchcrate.builder.image.base import selection
+from torchcrate.builder.image.base.inspect import EMULATION_REMEDY
+from torchcrate.builder.image.engine import containers
+from torchcrate.builder.image.engine.docker_api import Engine, connect
+from torchcrate.builder.image.wheels.cuda import torch_build
+from torchcrate.builder.image.wheels.resolution import installed_version
+from torchcrate.builder.progress import human_size
+from torchcrate.builder.settings.image import ImageSettings
+
+# A first CUDA build: wheels and layers in the cache; the archive and the unpacked layers in the engine.
+_CACHE_BYTES = 9_000_000_000
+_ENGINE_BYTES = 10_000_000_000
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    remedy: str = ""
+
+
+def examine(settings: ImageSettings) -> Iterator[Finding]:
+    yield Finding(
+        "torch", "ok", f"{installed_version('torch')}, torchvision {installed_version('torchvision')}"
+    )
+    engine = None
+    try:
+        engine = connect()
+        yield Finding(
+            "engine", "ok", f"{engine.product} on {engine.platform}, {engine.info['Driver']} storage"
+        )
+        yield _platform(engine, settings)
+    except TorchcrateError as error:
+        yield Finding("engine", "failed", error.problem, error.remedy)
+    yield from _gpu(engine, settings)
+    yield from _disks(engine)
+
+
+def _platform(engine: Engine, settings: ImageSettings) -> Finding:
+    """Run the base, if the engine has it or if only a run can show that emulation works."""
+    foreign = engine.platform != settings.platform
+    engine = engine.targeting(settings.platform)
+    try:
+        choice = selection.choose(engine, settings) if foreign else selection.present(engine, settings)
+        if not engine.find(choice.reference):
+            return Finding("platform", "ok", f"{settings.platform} is the engine's own")
+        outcome = containers.run(
+            engine, choice.reference, ["/bin/sh", "-c", "true"], **containers.LOCKED_DOWN
+        )
+        problem = outcome.status and (outcome.last_words or f"exit status {outcome.status}")
+    except TorchcrateError as error:
+        problem = error.problem
+    if problem:
+        remedy = EMULATION_REMEDY if foreign else "See the engine's log, and try `docker run` by hand."
+        return Finding(
+            "platform", "failed", f"The engine cannot run a {settings.platform} image: {problem}", remedy
+        )
+    return Finding("platform", "ok", f"ran a {settings.platform} container{', emulated' if foreign else ''}")
+
+
+def _gpu(engine: Engine | None, settings: ImageSettings) -> Iterator[Finding]:
+    build = torch_build("gpu", settings)
+    needs = f"Images need driver {build.minimum_driver} or newer (CUDA {build.cuda})." if build.cuda else ""
+    missing: Literal["failed", "warning"] = "failed" if settings.require_gpu else "warning"
+    if not shutil.which("nvidia-smi"):
+        remedy = (
+            f"None is needed to build: checks run on the CPU here, and on the GPU when a pod starts. {needs}"
+        )
+        yield Finding("gpu", missing, "no NVIDIA driver (nvidia-smi is not on PATH)", remedy)
+        return
+    query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
+    answer = process.run(query, problem="Cannot ask the driver", check=False)
+    driver, _, name = answer.stdout.partition("\n")[0].partition(", ")
+    if answer.returncode != 0 or not (major := driver.partition(".")[0]).isdigit():
+        said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
+        yield Finding("gpu", missing, f"nvidia-smi failed: {said}", "Reinstall the NVIDIA driver, or reboot.")
+        return
+    if int(major) < (build.minimum_driver or 0):
+        yield Finding(
+            "gpu", missing, f"{name}, driver {driver}", f"{needs} Upgrade it, or build with CUDA=12.6."
+        )
+    else:
+        yield Finding("gpu", "ok", f"{name}, driver {driver}")
+    if engine and not engine.gpu_requests():
+        remedy = "Install the NVIDIA Container Toolkit, then run `sudo nvidia-ctk runtime configure`."
+        yield Finding("gpu", missing, "the engine offers no GPU to containers", remedy)
+
+
+def _disks(engine: Engine | None) -> Iterator[Finding]:
+    existing = next(path for path in (cache.root(), *cache.root().parents) if path.exists())
+    needs: dict[int, tuple[Path, int]] = {existing.stat().st_dev: (existing, _CACHE_BYTES)}
+    if engine and (folder := engine.data_folder):
+        path, needed = needs.get(folder.stat().st_dev, (folder, 0))
+        needs[folder.stat().st_dev] = (path, needed + _ENGINE_BYTES)
+    for path, needed in needs.values():
+        free = shutil.disk_usage(path).free
+        detail = f"{human_size(free)} free at {path}; a first CUDA image needs about {human_size(needed)}"
+        if free >= needed:
+            yield Finding("disk", "ok", detail)
+        else:
+            otherwise = "move TORCHCRATE_CACHE" if path == existing else "give the engine a larger disk"
+            yield Finding("disk", "warning", detail, f"Run `torchcrate clean`, or {otherwise}.")

@@ -1,0 +1,107 @@
+"""An inspected image as a table's rows, or as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.image import metadata
+from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.progress import human_size
+from torchcrate.builder.registry.failures import printable
+from torchcrate.builder.registry.inspection import Inspection
+from torchcrate.builder.registry.oci import MALFORMED
+from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.workflows.report import describe_recipe
+
+Row = tuple[str, str]
+
+
+def details(found: Inspection) -> dict[str, Any]:
+    model = ModelFacts.from_labels(found.labels, found.image)
+    return {
+        **asdict(found),
+        "artifact": model.file,
+        "method": model.method,
+        "model": asdict(model),
+        "cuda": found.labels.get(metadata.CUDA_LABEL),
+        "minimum_driver": found.labels.get(metadata.DRIVER_LABEL),
+        "gpu_generations": found.labels.get(metadata.GPUS_LABEL),
+        "sbom": {"components": len(found.sbom.get("components") or [])} if found.sbom else None,
+    }
+
+
+def rows(found: Inspection) -> list[Row]:
+    model = ModelFacts.from_labels(found.labels, found.image)
+    try:
+        made = [*_image(found), *_model(model), *_runtime(found, model), *_checks(found)]
+    except MALFORMED as error:
+        raise InputError(
+            f"The labels or reports of {found.image} are damaged ({error}).", "Build and push it again."
+        ) from error
+    # Whoever pushed the image wrote these words.
+    return [(name, printable(value)) for name, value in made]
+
+
+def _image(found: Inspection) -> Iterator[Row]:
+    yield "Image", f"{found.image} ({found.location})"
+    if found.digest:
+        yield "Digest", found.digest
+    yield "ID", found.id
+    compressed = " compressed" if found.digest else ""
+    yield "Size", f"{human_size(found.size)}{compressed} in {found.layers} layers, {found.platform}"
+
+
+def _model(model: ModelFacts) -> Iterator[Row]:
+    recipe, weights = model.recipe, model.weights
+    classes = f", {model.classes} classes" if model.classes else ""
+    yield "Model", f"{model.name}: {model.task}{classes}"
+    yield (
+        "File",
+        f"{model.file}, {human_size(model.file_size)}, {model.format} ({model.method}), {model.precision}",
+    )
+    yield "Weights", f"{weights.source}, sha256 {weights.sha256[:12]}, licence {weights.licence or 'unknown'}"
+    yield "Input", f"{size_text(recipe.size)} pixels, batches of up to {model.batch_size}"
+    mean, std = (",".join(f"{value:g}" for value in values) for values in (recipe.mean, recipe.std))
+    yield "Recipe", f"{describe_recipe(recipe)}, mean {mean}, std {std}"
+
+
+def _runtime(found: Inspection, model: ModelFacts) -> Iterator[Row]:
+    yield "Exported with", ", ".join(f"{name} {version}" for name, version in model.versions.items())
+    yield "Device", model.device
+    for name, label in (
+        ("CUDA", metadata.CUDA_LABEL),
+        ("Minimum driver", metadata.DRIVER_LABEL),
+        ("GPU generations", metadata.GPUS_LABEL),
+    ):
+        if label in found.labels:
+            yield name, found.labels[label]
+    base = [found.labels.get(label) for label in ("org.opencontainers.image.base.name", metadata.BASE_LABEL)]
+    if any(base):
+        yield "Base", ", ".join(filter(None, base))
+
+
+def _margin(error: float | None, tolerance: float | None) -> str:
+    return "" if error is None or tolerance is None else f", error {error:.2g} (limit {tolerance:.2g})"
+
+
+def _checks(found: Inspection) -> Iterator[Row]:
+    report = found.verification or {}
+    if export := report.get("export"):
+        margin = _margin(export["error"], export["tolerance"])
+        yield "Export check", f"matches the eager model on {export['device']}{margin}"
+    if accuracy := report.get("accuracy"):
+        least = "" if accuracy["minimum"] is None else f", at least {accuracy['minimum']:.1%} required"
+        yield "Accuracy", f"{accuracy['accuracy']:.1%} ({accuracy['correct']} of {accuracy['total']}){least}"
+    if smoke := found.smoke:
+        device = f"{smoke.device} ({smoke.device_name})" if smoke.device_name else smoke.device
+        verdict = "passed" if smoke.passed else "FAILED"
+        yield "Smoke test", f"{verdict} on {device}{_margin(smoke.error, smoke.tolerance)}"
+        if smoke.reason or smoke.no_gpu_reason:
+            yield "", smoke.reason or f"not run on a GPU: {smoke.no_gpu_reason}"
+    else:
+        where = "in the registry" if found.digest else "on this machine"
+        yield "Smoke test", f"no record {where}; `torchcrate smoke` runs it"
+    if found.digest:
+        yield "SBOM", f"CycloneDX, {len(found.sbom['components'])} components" if found.sbom else "none"
+        yield "Signature", "present; `cosign verify` checks it against a key" if found.signed else "none"

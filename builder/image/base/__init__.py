@@ -1,0 +1,1 @@
+"""The base image: choosing it, bootstrapping one, and finding out what it holds."""

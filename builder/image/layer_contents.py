@@ -1,0 +1,99 @@
+"""Which files go into which layer."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import torchcrate
+from torchcrate.builder import cache, progress
+from torchcrate.builder.image import bytecode, layers, tar
+from torchcrate.builder.image.engine.docker_api import Engine
+from torchcrate.builder.image.types import Base, Layer, Wheel
+from torchcrate.builder.image.wheels import resolution, unpack
+from torchcrate.builder.image.wheels.indexes import MACHINES
+from torchcrate.serving import runtimes
+from torchcrate.serving.folder import ModelFolder, ModelInfo
+
+LIBRARY = "opt/torchcrate"
+_PACKAGE = Path(torchcrate.__file__).parent
+# A wheel goes into the first layer that it matches. CUDA is split so that no layer holds up a push or pull.
+_CUDA_LAYERS = {
+    "cuda-blas": "nvidia-cublas.*",
+    "cuda-dnn": "nvidia-cudnn.*",
+    "cuda-math": "nvidia-(cufft|curand|cusolver|cusparse)(-cu[0-9]+)?",
+    "cuda-core": "(nvidia|cuda)-.*",
+}
+_SERVE = b"#!/usr/bin/env python3\nfrom torchcrate.serving.main import main\n\nmain()\n"
+
+
+def server_packages(platform: str) -> list[str]:
+    listed = map(Requirement, (_PACKAGE / "serving" / "requirements.txt").read_text().splitlines())
+    machine = {"platform_machine": MACHINES[platform]}
+    return [item.name for item in listed if not item.marker or item.marker.evaluate(machine)]
+
+
+def packages_for(info: ModelInfo, platform: str) -> tuple[str, ...]:
+    return tuple(sorted({canonicalize_name(name) for name in [*server_packages(platform), *info.requires]}))
+
+
+def layer_names(info: ModelInfo) -> tuple[str, ...]:
+    """From rarely to often changed."""
+    cuda = _CUDA_LAYERS if info.device == "gpu" else ()
+    large = runtimes.for_format(info.format, info.runtime).large_packages
+    return (*cuda, *large, "wheels", "bytecode", "server", "model", "companions")
+
+
+def write_layers(
+    folder: ModelFolder, chosen: Sequence[Wheel], needs: resolution.Needs, base: tuple[Engine, Base] | None
+) -> tuple[Layer, ...]:
+    """Every layer above the base, from the cache where it can. Without a base, there is no bytecode."""
+    names = layer_names(folder.info)
+    large = runtimes.for_format(folder.info.format, folder.info.runtime).large_packages
+    patterns = {**_CUDA_LAYERS, **{name: name for name in large}, "wheels": ".*"}
+    rules = cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
+
+    def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.File]:
+        resolution.fetch(group, needs)
+        return [
+            file.under(LIBRARY) for wheel in group for file in unpack.wheel_files(resolution.path_of(wheel))
+        ]
+
+    def compiled(scratch: Path) -> list[tar.File]:
+        if base is None:
+            return []
+        return bytecode.compile_in(base[0], base[1].id, LIBRARY, library_files(chosen, scratch), scratch)
+
+    def home(wheel: Wheel) -> str:
+        return next(n for n, pattern in patterns.items() if n in names and re.fullmatch(pattern, wheel.name))
+
+    compiler = [cache.file_sha256(path) for path in (bytecode.SCRIPT, Path(bytecode.__file__))]
+    # The slowest comes first.
+    jobs: dict[str, Callable[[], Layer]] = {
+        "bytecode": partial(
+            layers.cached_layer, "bytecode", [rules, chosen, compiler, base and base[1].id], compiled
+        )
+    }
+    for name in filter(patterns.__contains__, names):
+        group = [wheel for wheel in chosen if home(wheel) == name]
+        jobs[name] = partial(layers.cached_layer, name, [rules, group], partial(library_files, group))
+    jobs["server"] = _server_layer
+    for name, files in (("model", [folder.model_file]), ("companions", folder.companions)):
+        jobs[name] = partial(layers.layer_of_files, name, {f"model/{file.name}": file for file in files})
+    written = dict(zip(jobs, progress.in_parallel(jobs.values()), strict=True))
+    return tuple(written[name] for name in names)
+
+
+def _server_layer() -> Layer:
+    files = [file for part in ("serving", "preprocessing") for file in (_PACKAGE / part).rglob("*")]
+    sources = {
+        f"{LIBRARY}/torchcrate/{file.relative_to(_PACKAGE).as_posix()}": file
+        for file in [_PACKAGE / "__init__.py", *files]
+        if file.suffix in (".py", ".html", ".json") and not file.name.startswith(".")
+    }
+    return layers.layer_of_files(
+        "server", sources, tar.from_bytes("usr/local/bin/serve", _SERVE, executable=True)
+    )

@@ -1,0 +1,77 @@
+"""`torchcrate.lock`: the base, wheels and weights that every machine should use."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter
+
+from torchcrate.builder import cache
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.image.base.selection import Choice
+from torchcrate.builder.image.types import Wheel
+from torchcrate.builder.image.wheels import resolution
+from torchcrate.builder.settings.image import ImageSettings
+from torchcrate.builder.text import read_text
+
+_FORMAT_VERSION = 1
+
+
+def base_key(settings: ImageSettings) -> str:
+    return f"{settings.platform} {settings.base_image or 'default'}"
+
+
+@dataclass(frozen=True)
+class Lock:
+    """Versions and hashes only: which index serves them is each machine's own affair."""
+
+    bases: dict[str, Choice] = field(default_factory=dict)
+    runtimes: dict[str, tuple[Wheel, ...]] = field(default_factory=dict)
+    weights: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        if not path.exists():
+            return None
+        try:
+            data = json.loads(read_text(path))
+            if data["format_version"] > _FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {data['format_version']}, newer than {_FORMAT_VERSION}.",
+                    "Upgrade torchcrate.",
+                )
+            lock = TypeAdapter(cls).validate_python(data)
+            for choice in lock.bases.values():
+                choice.check()
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"{path} is damaged: {' '.join(str(error).splitlines()[:2])}",
+                "Restore it from version control, or delete it and run `torchcrate lock`.",
+            ) from error
+        return lock
+
+    def write(self, path: Path) -> None:
+        data = {"format_version": _FORMAT_VERSION, **asdict(self)}
+        cache.write_atomically(path, json.dumps(data, indent=1, sort_keys=True) + "\n")
+
+    def base(self, settings: ImageSettings) -> Choice:
+        if (key := base_key(settings)) not in self.bases:
+            raise _uncovered(f"base for {key}")
+        return self.bases[key]
+
+    def runtime(self, needs: resolution.Needs) -> tuple[Wheel, ...]:
+        if str(needs) not in self.runtimes:
+            raise _uncovered(f"wheels for {needs}")
+        for wheel in self.runtimes[str(needs)]:
+            exporting = wheel.name in resolution.TORCH_PACKAGES and resolution.installed_version(wheel.name)
+            if exporting and exporting != wheel.version.partition("+")[0]:
+                raise InputError(
+                    f"The lock file pins {wheel.name} {wheel.version}, and {exporting} exports the model.",
+                    "Install the pinned version, or run `torchcrate lock --refresh`.",
+                )
+        return self.runtimes[str(needs)]
+
+
+def _uncovered(what: str) -> InputError:
+    return InputError(f"The lock file pins no {what}.", "Run `torchcrate lock` with the same settings.")

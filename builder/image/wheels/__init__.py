@@ -1,0 +1,1 @@
+"""The image's Python packages: resolving, downloading and unpacking them."""

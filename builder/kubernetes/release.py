@@ -1,0 +1,178 @@
+"""Putting a workload's objects into a cluster, taking them out, and going back after a failure."""
+
+import copy
+import json
+from collections.abc import Iterable
+
+from torchcrate.builder import progress
+from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.kubernetes import kserve, manifests, rollout
+from torchcrate.builder.kubernetes.kubectl import Cluster
+from torchcrate.builder.kubernetes.names import INFERENCE_SERVICES, check_for_kserve, labels
+from torchcrate.builder.kubernetes.workload import Object, Workload
+from torchcrate.builder.settings.deploy import DeploySettings
+
+_AUTOSCALER = "HorizontalPodAutoscaler"
+# Every kind that is ever made, and kubectl's unambiguous name for it.
+_KINDS = {
+    "Deployment": "deployments.apps",
+    "Service": "services",
+    _AUTOSCALER: "horizontalpodautoscalers.autoscaling",
+    "PodDisruptionBudget": "poddisruptionbudgets.policy",
+    "InferenceService": INFERENCE_SERVICES,
+}
+_SERVER_METADATA = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
+
+
+def check(cluster: Cluster, name: str, settings: DeploySettings) -> list[Object]:
+    """Find what would stop a deploy before anything is built or pushed. Return what is deployed now."""
+    if settings.kserve:
+        check_for_kserve(name, cluster.namespace)
+    if cluster.get_if_allowed("namespaces", cluster.namespace) == []:
+        raise InputError(
+            f"Context {cluster.context} has no namespace {cluster.namespace}.",
+            f"Check NAMESPACE, or create it: {cluster.command('create', 'namespace', cluster.namespace)}",
+        )
+    if settings.kserve and cluster.get_if_allowed(INFERENCE_SERVICES, name) is None:
+        raise InputError(
+            f"KServe is not installed, or not open to you, in {cluster}.", "Install it, or leave KSERVE out."
+        )
+    wanted = {
+        "Deployment": not settings.kserve,
+        "Service": not settings.kserve,
+        _AUTOSCALER: settings.max_replicas and not settings.kserve,
+        "PodDisruptionBudget": settings.disruption_budget,
+        "InferenceService": settings.kserve,
+    }
+    found = _named(cluster, name)
+    if taken := [item for item in found if wanted[item["kind"]] and not _is_ours(item)]:
+        raise InputError(
+            f"torchcrate did not make {_listed(taken)} in {cluster}, and will not change it.",
+            "Choose another NAME or NAMESPACE.",
+        )
+    return list(filter(_is_ours, found))
+
+
+def deploy(cluster: Cluster, workload: Workload) -> int:
+    """Apply and wait; return the number of ready pods. After a failure, the cluster is as it was before."""
+    before = check(cluster, workload.name, workload.settings)
+    wanted = manifests.objects(workload)
+    _keep_scale(wanted[0], before, workload.settings)
+    if workload.settings.kserve:
+        kserve.adapt(cluster, wanted[0], before)
+        kserve.warn_of_old_route(wanted[0], before)
+    unwanted = _without(before, wanted)
+    text = manifests.to_yaml(wanted)
+    cluster.run("apply", "--dry-run=server", "--filename=-", stdin=text, problem="The manifests were refused")
+    try:
+        with progress.step(f"Rolling out {workload.name} to {cluster}"):
+            # An autoscaler that is no longer wanted would fight the new number of replicas.
+            _delete(cluster, [item for item in unwanted if item["kind"] == _AUTOSCALER])
+            cluster.run("apply", "--filename=-", stdin=text, problem="Cannot apply the manifests")
+            ready = rollout.wait(cluster, wanted[0], workload.settings.rollout_deadline)
+    except StepError as failure:
+        outcome = _recover(cluster, workload, before, wanted)
+        raise StepError(failure.problem, f"{failure.remedy}\n{outcome}") from failure
+    except KeyboardInterrupt:
+        progress.warn("The rollout goes on in %s, and nothing will restore it if it fails.", cluster)
+        raise
+    _delete(cluster, unwanted)
+    return ready
+
+
+def undeploy(cluster: Cluster, name: str) -> list[str]:
+    """Remove what `deploy` made under this name, and list it."""
+    found = _named(cluster, name)
+    # What has an owner, such as KServe's Service, goes with that owner.
+    if foreign := [
+        item for item in found if not _is_ours(item) and "ownerReferences" not in item["metadata"]
+    ]:
+        progress.warn("Leaving %s, which torchcrate did not make.", _listed(foreign))
+    ours = list(filter(_is_ours, found))
+    _delete(cluster, ours)
+    return list(map(_title, ours))
+
+
+def _named(cluster: Cluster, name: str) -> list[Object]:
+    deployments, services, *optional, inference_services = _KINDS.values()
+    found = cluster.get_if_allowed(",".join([deployments, services, *optional]), name)
+    if found is None:
+        found = cluster.get(f"{deployments},{services}", name)
+        found += [item for kind in optional for item in cluster.get_if_allowed(kind, name) or []]
+    return found + (cluster.get_if_allowed(inference_services, name) or [])
+
+
+def _is_ours(item: Object) -> bool:
+    metadata = item["metadata"]
+    marked = labels(metadata["name"]).items() <= metadata.get("labels", {}).items()
+    # KServe copies the labels to the objects that it makes.
+    return marked and not metadata.get("ownerReferences")
+
+
+def _title(item: Object) -> str:
+    return f"{item['kind'].lower()}/{item['metadata']['name']}"
+
+
+def _listed(items: Iterable[Object]) -> str:
+    return ", ".join(map(_title, items))
+
+
+def _without(items: list[Object], others: list[Object]) -> list[Object]:
+    kinds = {other["kind"] for other in others}
+    return [item for item in items if item["kind"] not in kinds]
+
+
+def _delete(cluster: Cluster, items: list[Object]) -> None:
+    if items:
+        names = [f"{_KINDS[item['kind']]}/{item['metadata']['name']}" for item in items]
+        cluster.run(
+            "delete", *names, "--ignore-not-found", "--wait=false", problem=f"Cannot remove {_listed(items)}"
+        )
+
+
+def _keep_scale(owner: Object, before: list[Object], settings: DeploySettings) -> None:
+    """Applying a Deployment that has lost its `replicas` would drop it to one pod for a while."""
+    if owner["kind"] == "Deployment" and settings.max_replicas:
+        running = next((item["spec"]["replicas"] for item in before if item["kind"] == "Deployment"), 0)
+        owner["spec"]["replicas"] = min(max(running, settings.replicas), settings.max_replicas)
+
+
+def _recover(cluster: Cluster, workload: Workload, before: list[Object], applied: list[Object]) -> str:
+    """Go back to `before`, and return a sentence on how that went."""
+    if not workload.settings.rollback:
+        return f"ROLLBACK is off, so the failed version stays in {cluster}."
+    previous = next((item for item in before if item["kind"] in ("Deployment", "InferenceService")), None)
+    try:
+        with progress.step("Restoring the previous version" if previous else "Removing the failed version"):
+            _delete(cluster, _without(applied, before))
+            for item in before:
+                _put_back(cluster, item)
+    except StepError as error:
+        return f"The previous state could not be restored. {error.problem}"
+    if not previous:
+        return "There was no previous version, so the failed one was removed (ROLLBACK=0 keeps it)."
+    # The short deadline that failed the new version need not be enough for the old one to start again.
+    deadline = max(workload.settings.rollout_deadline, DeploySettings().rollout_deadline)
+    try:
+        with progress.step("Waiting for the previous version"):
+            rollout.wait(cluster, previous, deadline)
+    except StepError as error:
+        return f"The previous version was restored, but is not ready either. {error.problem}"
+    return "The previous version was restored and is ready."
+
+
+def _put_back(cluster: Cluster, item: Object) -> None:
+    """Unlike `rollout undo`, this also restores the replicas, the strategy and the other objects."""
+    saved = copy.deepcopy(item)
+    saved.pop("status", None)
+    for key in _SERVER_METADATA:
+        saved["metadata"].pop(key, None)
+    problem = f"Cannot restore {_title(item)}"
+    verb = "replace" if cluster.get(_KINDS[item["kind"]], item["metadata"]["name"]) else "create"
+    # `replace` loses when a controller writes the object's status at the same moment.
+    for last in (False, False, False, True):
+        if (
+            cluster.run(verb, "--filename=-", stdin=json.dumps(saved), problem=problem, check=last).returncode
+            == 0
+        ):
+            return

@@ -1,0 +1,63 @@
+"""The CPU and memory that a pod asks for."""
+
+import math
+
+from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.kubernetes.workload import Object, Workload
+from torchcrate.serving import runtimes, tasks
+from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.memory import Shares, input_bytes
+
+GPU = "nvidia.com/gpu"
+
+_MIB = 1 << 20
+_CUDA_CONTEXT = 1536 * _MIB
+# The file as it is read, the loaded weights, and their optimised copy.
+_WEIGHT_COPIES = 3
+_BYTES_A_PIXEL = {"cpu": 1024, "gpu": 64}
+# The server sizes its thread pools by the limit; without one it would take all of the node's cores.
+_CPU_LIMIT = "4"
+
+
+def resources(workload: Workload) -> Object:
+    settings = workload.settings
+    memory = _working_memory(workload)
+    requests: Object = {
+        "cpu": settings.cpu or ("1" if workload.gpus else "500m"),
+        "memory": settings.memory or _quantity(memory),
+    }
+    limits: Object = {
+        "cpu": settings.cpu or _CPU_LIMIT,
+        "memory": settings.memory or _quantity(2 * memory + _budget(workload.facts)),
+    }
+    if workload.gpus:
+        limits[GPU] = workload.gpus
+    return {"requests": requests, "limits": limits}
+
+
+def _working_memory(workload: Workload) -> int:
+    facts = workload.facts
+    runtime = runtimes.for_format(facts.format, facts.runtime).base_memory
+    pixels = max(math.prod(facts.recipe.size), tasks.named(facts.task).min_working_pixels)
+    batch = facts.batch_size * pixels * _BYTES_A_PIXEL["gpu" if workload.gpus else "cpu"]
+    # The model makes its outputs even for clients that have left, whom the budget no longer counts.
+    batch += facts.batch_size * (facts.output_bytes or 0)
+    return runtime + (_CUDA_CONTEXT if workload.gpus else 0) + _WEIGHT_COPIES * facts.file_size + batch
+
+
+def _budget(facts: ModelFacts) -> int:
+    """The server's own bound on what requests hold."""
+    row_bytes = input_bytes(facts.recipe.size) + _output_bytes(facts)
+    return Shares.of(Config(), facts.batch_size, row_bytes).total
+
+
+def _output_bytes(facts: ModelFacts) -> int:
+    """Where the image's label does not say, allow for a plane of floats for each class or mask."""
+    if facts.output_bytes is not None:
+        return facts.output_bytes
+    return 4 * tasks.named(facts.task).assumed_planes(facts.classes) * math.prod(facts.recipe.size)
+
+
+def _quantity(size: int) -> str:
+    """Rounded up in steps, so that retrained weights do not change the manifests' figures."""
+    return f"{math.ceil(size / (128 * _MIB)) * 128}Mi"

@@ -1,1 +1,0 @@
-"""Making TorchScript, and showing that it holds for other inputs and devices."""

@@ -1,0 +1,72 @@
+"""The digest that an image will have in a repository, worked out without asking the registry."""
+
+import os
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from threading import Event
+
+import isal
+
+from torchcrate.builder import cache, progress
+from torchcrate.builder.image.types import Content, Layer
+from torchcrate.builder.registry import blobs, oci, siblings
+from torchcrate.builder.registry.oci import Blob
+
+
+def pushed_digest(name: str, image_id: str) -> str | None:
+    """What the last push of this image from this machine gave."""
+    known = cache.recall("pushed-images", cache.key_of(name, image_id))
+    return str(known) if known else None
+
+
+def settle(name: str, image_id: str, content: Content | None, digest: str) -> None:
+    """Record a push, and say so if it did not keep a forecast."""
+    if pushed_digest(name, image_id) == digest:
+        return
+    cache.remember("pushed-images", cache.key_of(name, image_id), digest)
+    if (
+        content
+        and (promise := cache.recall("forecasts", _key(name, content)))
+        and promise["digest"] != digest
+    ):
+        progress.warn(
+            "The registry holds this image as %s, not as %s, which manifests written before this push name. "
+            "Write them again.",
+            digest,
+            promise["digest"],
+        )
+
+
+def digest(name: str, content: Content) -> str:
+    host = name.partition("/")[0]
+
+    def blob_of(layer: Layer) -> Blob:
+        copy = siblings.remembered(host, layer.diff_id)
+        return copy.blob if copy else _measure(layer)
+
+    with progress.step("Working out the image's digest"), ThreadPool() as pool:
+        layers = pool.map(blob_of, content.layers, chunksize=1)
+    manifest = oci.image_manifest(oci.DOCKER_MANIFEST, Blob.of(content.config), layers)
+    promised = {layer.diff_id: blob.digest for layer, blob in zip(content.layers, layers, strict=True)}
+    cache.remember("forecasts", _key(name, content), {"digest": manifest.digest, "layers": promised})
+    return manifest.digest
+
+
+def promised_layers(name: str, content: Content) -> dict[str, str]:
+    """The compressed digests, by diff ID, that a push must use to keep the forecast."""
+    promise = cache.recall("forecasts", _key(name, content))
+    return dict(promise["layers"]) if promise else {}
+
+
+def _key(name: str, content: Content) -> str:
+    return cache.key_of(name, oci.digest_of(content.config))
+
+
+def _measure(layer: Layer) -> Blob:
+    key = cache.key_of(layer.diff_id, isal.__version__)
+    if known := cache.recall("compressed-layers", key):
+        return Blob(*known)
+    with Path(os.devnull).open("wb") as nowhere:
+        blob = blobs.compress(layer.path, nowhere, Event())
+    cache.remember("compressed-layers", key, [blob.digest, blob.size])
+    return blob

@@ -1,0 +1,42 @@
+"""The published record of how an image was checked."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from torchcrate import __version__
+from torchcrate.builder.image.types import Image
+
+MEDIA_TYPE = "application/vnd.torchcrate.verification.v1+json"
+
+# The rest of the export's report may hold timings, and paths on the builder's machine.
+_EXPORT_FIELDS = ("device", "error", "tolerance", "prediction")
+_ACCURACY_FIELDS = ("accuracy", "correct", "total", "minimum")
+
+
+def report(image: Image, digest: str) -> dict[str, Any]:
+    info, checks = image.export.folder.info, image.export.report
+    accuracy = checks.get("accuracy")
+    return {
+        "torchcrate": __version__,
+        "image": digest,
+        "artifact": info.file,
+        "method": info.method,
+        "weights": asdict(info.weights),
+        "export": {name: checks.get(name) for name in _EXPORT_FIELDS},
+        "accuracy": {name: accuracy[name] for name in _ACCURACY_FIELDS} if accuracy else None,
+        "smoke": asdict(image.smoke),
+    }
+
+
+def edition(document: dict[str, Any]) -> str:
+    """A later push adds a report only if it checked something else: on a GPU, say."""
+    return str(document["smoke"]["device"]) + ("+accuracy" if document["accuracy"] else "")
+
+
+def strongest(documents: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
+    return max(
+        documents,
+        key=lambda document: (document["smoke"]["device"] == "cuda", bool(document.get("accuracy"))),
+        default=None,
+    )

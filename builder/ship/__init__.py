@@ -1,1 +1,0 @@
-"""From an image to a registry and a cluster."""

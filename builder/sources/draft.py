@@ -1,0 +1,37 @@
+"""What a source knows of its model, before the user's settings have their say."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from torchcrate.builder.sources import recipes
+from torchcrate.preprocessing.recipe import Recipe
+
+
+@dataclass
+class Draft:
+    """`task`, `recipe` and `labels` are None where the source does not know them."""
+
+    module: nn.Module
+    source: str
+    licence: str | None = None
+    task: str | None = None
+    recipe: Recipe | None = None
+    # False where the recipe and labels are only the architecture's usual ones.
+    is_certain: bool = False
+    labels: tuple[str, ...] | None = None
+    # True where the labels were saved with the weights.
+    has_own_labels: bool = False
+    # Where it is known, a model at its own size need not be run to find out.
+    classes: int | None = None
+    # A name that may hint at the task, such as the factory's.
+    hint: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def of_module(module: nn.Module, source: str) -> Draft:
+    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
+        module, "_orig_mod"
+    ):
+        module = getattr(module, "_orig_mod", None) or module.module  # type: ignore[assignment]
+    return Draft(module, source, recipe=recipes.from_timm(getattr(module, "pretrained_cfg", {})))

@@ -1,0 +1,90 @@
+"""Imports and calls the user's factory."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from torchcrate.builder.errors import InputError, StepError, did_you_mean
+from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.source_lines import explain
+from torchcrate.builder.sources import user_code
+from torchcrate.builder.sources.checkpoint.fit import Head
+from torchcrate.builder.sources.draft import Draft, of_module
+
+_CLASS_ARGUMENTS = ("num_classes", "n_classes", "nb_classes", "num_labels", "classes")
+
+
+def draft(where: Path | str, attribute: str, settings: ModelSettings) -> tuple[Draft, Head | None]:
+    with _blamed(f"Importing {where}"):
+        module = user_code.import_source(where)
+    try:
+        factory = attrgetter(attribute)(module)
+    except AttributeError:
+        names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        raise InputError(
+            f"{where} has no {attribute}.",
+            f"{did_you_mean(attribute, names)}Name a function or class that makes the model.",
+        ) from None
+    given = settings.model_args or {}
+    if isinstance(factory, nn.Module) and not given:
+        return of_module(factory, "factory"), None
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise InputError(
+            f"{attribute} in {where} is a {type(factory).__name__}, not a factory.",
+            "Name a function or class that makes the model.",
+        )
+    parameters = _parameters(factory, attribute, given)
+
+    def build(**more: int) -> nn.Module:
+        with _blamed(f"Calling {attribute}"):
+            made = factory(**given, **more)
+        if not isinstance(made, nn.Module):
+            raise InputError(
+                f"{attribute} returned a {type(made).__name__}, not a torch.nn.Module.",
+                "Return the model itself.",
+            )
+        return of_module(made, "factory").module
+
+    argument = next((name for name in _CLASS_ARGUMENTS if name in parameters and name not in given), None)
+    default = parameters[argument].default if argument else None
+    is_count = argument is not None and (default is None or type(default) is int)
+    head = Head(default, lambda count: build(**{str(argument): count})) if is_count else None
+    return of_module(build(), "factory"), head
+
+
+def _parameters(
+    factory: Callable[..., Any], name: str, given: dict[str, Any]
+) -> dict[str, inspect.Parameter]:
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:
+        return {}
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise InputError(
+            f"MODEL_ARGS do not fit {name}{signature}: {error}.",
+            "Give its arguments by name, as a JSON object.",
+        ) from None
+    return dict(signature.parameters)
+
+
+@contextmanager
+def _blamed(action: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{action} failed: {explain(error)}",
+            "Check the name, install the package beside torchcrate, or put its folder on PYTHONPATH.",
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise StepError(
+            f"{action} failed in your model's code: {explain(error)}",
+            "Correct the code, or MODEL_ARGS. Keep training code under `if __name__ == '__main__':`.",
+        ) from error

@@ -1,0 +1,215 @@
+"""Runs a function in a process of its own, so that the caller needs no torch and survives a model's crash."""
+
+import atexit
+import contextlib
+import faulthandler
+import fcntl
+import gc
+import importlib
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import IO, Any
+
+from torchcrate.builder import progress
+from torchcrate.builder.errors import StepError, TorchcrateError
+from torchcrate.builder.source_lines import crash_report
+from torchcrate.serving.errors import ServingError
+
+_LINES_KEPT = 15
+_TICK_SECONDS = 0.2
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",  # TorchScript orders some of what it saves by Python's string hashes
+    "PYTHONIOENCODING": "utf-8:backslashreplace",
+}
+
+
+def call(target: str, *arguments: object) -> Any:
+    """Call `package.module:function` in a worker, with arguments and a result that pickle.
+
+    Its progress and expected failures arrive as if it ran here. What it prints becomes progress.
+    """
+    ours, theirs = Pipe()
+    lifeline, held = os.pipe()
+    descriptors = (theirs.fileno(), lifeline)
+    with ours, os.fdopen(held, "wb"):
+        with theirs, os.fdopen(lifeline, "rb"):
+            process = subprocess.Popen(
+                # -P: a file in the current folder must not stand in for a library.
+                [sys.executable, "-P", "-u", "-m", __name__, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=descriptors,
+                start_new_session=True,
+                env={**os.environ, **_ENVIRONMENT},
+            )
+        last_words: deque[str] = deque(maxlen=_LINES_KEPT)
+
+        def on_stderr(line: str) -> None:
+            last_words.append(line)
+            progress.log.debug("worker: %s", line)
+
+        readers = [
+            _read_lines(process.stdout, lambda line: progress.note("The model's code printed: %s", line)),
+            _read_lines(process.stderr, on_stderr),
+        ]
+        try:
+            outcome = _converse(ours, process, (target, pickle.dumps(arguments)))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeout=5)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # with whatever the model's code started
+            process.wait()
+            for reader in readers:
+                reader.join(timeout=1)
+    if outcome is None:
+        raise _death(process.returncode, "\n".join(last_words))
+    kind, value = outcome
+    if kind == "raise":
+        raise value
+    return value
+
+
+def _read_lines(stream: IO[bytes] | None, take: Callable[[str], None]) -> threading.Thread:
+    def read() -> None:
+        assert stream
+        with stream:
+            for line in stream:
+                # Of a progress bar, only its last state.
+                if text := line.decode(errors="replace").rstrip().rpartition("\r")[2]:
+                    take(text)
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    return thread
+
+
+def _converse(
+    connection: Connection, process: subprocess.Popen[bytes], request: object
+) -> tuple[str, Any] | None:
+    """Mirror the worker's steps and log until it returns or raises. None if it died instead."""
+    steps: dict[object, progress.Step] = {}
+    try:
+        connection.send(request)
+        while True:
+            if not wait([connection], timeout=1):
+                if process.poll() is not None:  # a child of the worker may hold the connection open
+                    return None
+                continue
+            kind, value, running = connection.recv()
+            for gone in steps.keys() - running.keys():
+                progress.running.remove(steps.pop(gone))
+            for key, (title, total, done) in running.items():
+                if key not in steps:
+                    steps[key] = progress.Step(title)
+                    progress.running.append(steps[key])
+                steps[key].total, steps[key].done = total, done
+            if kind == "log":
+                level, text, extra = value
+                if "step" in extra:
+                    extra["step"] = progress.Step(extra["step"])
+                progress.log.log(level, "%s", text, extra=extra)
+            elif kind != "tick":
+                return kind, value
+    except (EOFError, ConnectionError):
+        return None
+    finally:
+        for step in steps.values():
+            progress.running.remove(step)
+
+
+def _death(status: int, last_words: str) -> StepError:
+    if status == -signal.SIGKILL:
+        return StepError(
+            "The process that ran the model was killed, most likely for want of memory.",
+            "Lower BATCH_SIZE or IMAGE_SIZE, or give the machine more memory.",
+        )
+    how = f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
+    return StepError(
+        f"The model's code crashed its process ({how}).\n{last_words}".strip(),
+        "Check that the model loads and runs in plain Python.",
+    )
+
+
+class _Reporter(logging.Handler):
+    """The worker's end of the connection."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+        self._sending = threading.Lock()
+
+    def send(self, kind: str, value: object = None) -> None:
+        with self._sending:
+            running = {(id(s), s.started): (s.title, s.total, s.done) for s in progress.running[:]}
+            self._connection.send((kind, value, running))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        extra: dict[str, object] = {"finished": True} if hasattr(record, "finished") else {}
+        if hasattr(record, "step"):
+            extra["step"] = record.step.title
+        self.send("log", (record.levelno, record.getMessage(), extra))
+
+
+def _die_with_parent(lifeline: int, reporter: _Reporter) -> None:
+    """The lifeline closes when the parent ends, however it ends."""
+    # On Linux the kernel then ends this process group with SIGIO, even in code that holds Python's lock.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        with contextlib.suppress(OSError):
+            while not wait([lifeline], timeout=_TICK_SECONDS):
+                reporter.send("tick")
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _portable(error: BaseException) -> BaseException:
+    if isinstance(error, TorchcrateError | ServingError):
+        return error
+    if report := crash_report(error):
+        return report
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, error.strerror, error.filename)
+    return RuntimeError(f"The worker failed:\n{''.join(traceback.format_exception(error))}")
+
+
+def _main() -> None:
+    connection, lifeline = Connection(int(sys.argv[1])), int(sys.argv[2])
+    del sys.argv[1:]  # for model code that parses arguments as it is imported
+    reporter = _Reporter(connection)
+    _die_with_parent(lifeline, reporter)
+    faulthandler.enable(all_threads=False)
+    gc.set_threshold(200_000)  # importing torch makes a million objects that all stay
+    warnings.simplefilter("ignore", FutureWarning)
+    progress.log.addHandler(reporter)
+    progress.log.setLevel(logging.DEBUG)
+    progress.log.propagate = False
+    target, arguments = connection.recv()
+    module, _, function = target.partition(":")
+    try:
+        reporter.send("return", getattr(importlib.import_module(module), function)(*pickle.loads(arguments)))
+    except BaseException as error:
+        progress.log.debug("%s", traceback.format_exc())
+        reporter.send("raise", _portable(error))
+    # A normal exit would spend a second taking torch apart, and wait for threads that the model started.
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

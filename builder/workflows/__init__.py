@@ -1,0 +1,1 @@
+"""The only code that puts steps in order: export, image, push, deploy and lock."""

@@ -1,0 +1,130 @@
+"""The steps in order: settings, model folder, image, smoke test, tag. Each skips what is cached."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torchcrate.builder import ownership, progress
+from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.export import out_dir
+from torchcrate.builder.export.accuracy import gate
+from torchcrate.builder.export.cached import export_model
+from torchcrate.builder.export.types import Export, default_tag
+from torchcrate.builder.image import build, build_context, dockerfile, smoke
+from torchcrate.builder.image.base import selection
+from torchcrate.builder.image.engine import containers, records
+from torchcrate.builder.image.engine.docker_api import connect, connect_if_running, labels_of
+from torchcrate.builder.image.lockfile import Lock
+from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.image.types import Image, SmokeResult
+from torchcrate.builder.image.wheels.cuda import torch_build
+from torchcrate.builder.reference import Reference, repository_name
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.workflows import report
+
+
+def gated(exported: Export, settings: Settings) -> Export:
+    accuracy = gate(exported, settings.gate)
+    return replace(exported, report={**exported.report, "accuracy": accuracy}) if accuracy else exported
+
+
+def verified_export(settings: Settings) -> Export:
+    """The model folder in the cache; OUT_DIR is not touched."""
+    out_dir.check(settings)
+    lock = Lock.read(settings.output.lock_file)
+    return gated(export_model(settings.model, lock.weights if lock else {}), settings)
+
+
+def export(settings: Settings, exported: Export | None = None) -> Export:
+    exported = exported or verified_export(settings)
+    out_dir.publish(settings, exported, report.details(settings, exported))
+    return exported
+
+
+def image_reference(settings: Settings, exported: Export) -> Reference:
+    info = exported.folder.info
+    name = "/".join(filter(None, [settings.image.registry, repository_name(info.name)]))
+    return replace(Reference.parse(name), tag=settings.image.tag or default_tag(info))
+
+
+def check_image_settings(settings: Settings) -> None:
+    """Refuse what cannot work, before any slow step."""
+    torch_build(settings.model.device, settings.image)
+    if settings.image.template:
+        dockerfile.parse(settings.image.template)
+    if settings.image.require_gpu and settings.model.device == "cpu":
+        raise InputError("REQUIRE_GPU has no use with DEVICE=cpu.", "Leave out one of the two.")
+
+
+def image(settings: Settings, exported: Export | None = None) -> Image:
+    """The tag and OUT_DIR change only once the smoke test has passed."""
+    check_image_settings(settings)
+    # Bad input is named before a missing engine.
+    exported = exported or verified_export(settings)
+    out_dir.check_folder(settings, exported)
+    engine = connect()
+    containers.remove_abandoned(engine)
+    device = exported.folder.info.device
+    if settings.image.require_gpu:
+        smoke.refuse_without_gpu(engine, device)
+    built = build.build(engine, exported.folder, settings.image, Lock.read(settings.output.lock_file))
+    verdict = smoke.smoke_test(engine, built.id, device, reuse=True)
+    verdict = smoke.require_gpu(verdict) if settings.image.require_gpu else verdict
+    reference = image_reference(settings, exported)
+    if not verdict.passed:
+        raise StepError(
+            f"The smoke test failed: {verdict.reason}",
+            f"{reference} is unchanged. To look inside: docker run --rm -it {built.id[7:19]} sh",
+        )
+    held = engine.get(built.id)
+    size = sum(layer.size for layer in built.content.layers) if built.content else held["Size"]
+    made = Image(
+        reference, built.id, size, labels_of(held), exported, built.base, built.wheels, built.content, verdict
+    )
+    out_dir.publish(settings, exported, report.details(settings, exported, made))
+    records.add(built.id, str(reference))
+    engine.tag(built.id, reference)
+    return made
+
+
+def render(settings: Settings, context: Path | None = None) -> tuple[Export, str]:
+    """The Dockerfile. An engine is asked about the base if there is one, but none is needed."""
+    check_image_settings(settings)
+    if context:
+        build_context.check(context, ownership.inputs_of(settings))
+    exported = export(settings)
+    engine = connect_if_running()
+    lock = Lock.read(settings.output.lock_file)
+    settings = replace(settings, image=build.under_lock(exported.folder, settings.image, lock))
+    pinned = lock.base(settings.image) if lock else None
+    if context and engine:
+        choice = selection.choose(engine, settings.image, pinned, settings.image.refresh)
+    else:
+        choice = selection.present(engine, settings.image, pinned)
+    rendered = build.render(exported.folder, settings.image, choice, engine)
+    if context:
+        stage = (engine, build.base_stage(engine, rendered, settings.image)) if engine else None
+        if not stage:
+            progress.warn(
+                "With no engine to run the base, the context has no bytecode, so its image starts slowly. "
+                "Its wheels are for Python %s (IMAGE_PYTHON), which the base must have.",
+                selection.python_version(settings.image),
+            )
+        _, layers = build.runtime_layers(exported.folder, settings.image, lock, stage)
+        with progress.step(f"Writing the build context to {context}"):
+            build_context.write(rendered.dockerfile, layers, context, ownership.inputs_of(settings))
+    return exported, rendered.dockerfile.text
+
+
+def smoke_test(name: str, require_gpu: bool = False) -> tuple[ModelFacts, SmokeResult]:
+    """Run an existing image's self-check."""
+    try:
+        Reference.parse(name)
+    except ValueError as error:
+        raise InputError(f"{name!r} is not an image's name.", str(error)) from error
+    engine = connect()
+    containers.remove_abandoned(engine)
+    if (held := engine.find(name)) is None:
+        raise InputError(f"The engine has no image {name}.", f"Check the name, or run `docker pull {name}`.")
+    facts = ModelFacts.from_labels(labels_of(held), name)
+    verdict = smoke.smoke_test(engine, held["Id"], facts.device)
+    return facts, smoke.require_gpu(verdict) if require_gpu else verdict

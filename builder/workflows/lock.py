@@ -1,0 +1,48 @@
+"""Writing `torchcrate.lock`."""
+
+import re
+from collections.abc import Sequence
+
+from torchcrate.builder import progress
+from torchcrate.builder.export.cached import export_model
+from torchcrate.builder.image import build
+from torchcrate.builder.image.base import selection
+from torchcrate.builder.image.engine.docker_api import connect
+from torchcrate.builder.image.lockfile import Lock, base_key
+from torchcrate.builder.image.wheels import resolution
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.sources import hub
+from torchcrate.builder.workflows import image as pipeline
+
+
+def lock(variants: Sequence[Settings]) -> Lock:
+    """Add what these variants need to the lock file. Their old pins stay, unless REFRESH is set."""
+    path, refresh = variants[0].output.lock_file, variants[0].image.refresh
+    old = Lock.read(path) or Lock()
+    new = Lock() if refresh else old
+    if refresh:
+        hub.forget_revisions()
+    for settings in variants:
+        pipeline.check_image_settings(settings)
+        folder = export_model(settings.model, new.weights).folder
+        if source := re.fullmatch(r"hf:(.+)@([0-9a-f]{40})", folder.info.weights.source):
+            new.weights[source[1]] = source[2]
+        engine = connect()
+        image = build.under_lock(folder, settings.image, old)
+        key = base_key(image)
+        if key not in new.bases:
+            selection.look_up_again(engine, image)
+        new.bases[key] = choice = selection.choose(engine, image, new.bases.get(key), refresh)
+        if not choice.digest:
+            progress.warn(
+                "The base %s is in no registry: other machines can check it, but not fetch it. "
+                "To share it, push it and set BASE_IMAGE.",
+                choice.name,
+            )
+        stage = build.base_stage(engine, build.render(folder, image, choice, engine), image)
+        needs = build.needs_of(folder, image, stage.python)
+        if str(needs) not in new.runtimes:
+            new.runtimes[str(needs)] = resolution.resolve(needs, refresh)
+    merged = Lock(old.bases | new.bases, old.runtimes | new.runtimes, old.weights | new.weights)
+    merged.write(path)
+    return merged

@@ -1,0 +1,99 @@
+"""From settings to an image in a registry."""
+
+from torchcrate.builder import cache, progress
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.export.types import Export
+from torchcrate.builder.image.types import Image
+from torchcrate.builder.reference import Reference, repository_name
+from torchcrate.builder.registry import client, forecast
+from torchcrate.builder.registry.client import Repository
+from torchcrate.builder.registry.credentials import canonical_host
+from torchcrate.builder.registry.failures import RegistryError
+from torchcrate.builder.registry.publish import Pushed, by_digest, direct_content, publish
+from torchcrate.builder.registry.signing import Signer
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.sources.naming import model_name
+from torchcrate.builder.workflows import image as pipeline
+from torchcrate.builder.workflows import replace_guard
+
+__all__ = ["Pushed", "image_to_ship", "planned", "push", "registry_of"]
+
+
+def push(settings: Settings, exported: Export | None = None) -> Pushed:
+    """Build if needed, and push. Whatever can refuse the push is asked before the build."""
+    target = _target(settings, exported)
+    pipeline.check_image_settings(settings)
+    signer = Signer.of(settings.push)
+    if target.host is None:
+        progress.note(
+            "REGISTRY=%s names no host, so it is an account on Docker Hub.", settings.image.registry
+        )
+    with client.connect(target, settings.push, writing=True) as repository:
+        _check_access(repository)
+        pushed = publish(image_to_ship(settings, exported), repository, signer)
+    cache.remember("pushed-repositories", cache.key_of(repository.name), True)
+    return pushed
+
+
+def planned(settings: Settings) -> Pushed:
+    """Build if needed, and give the reference that `push` would, with no registry contacted."""
+    name = client.full_name(_target(settings))
+    image = image_to_ship(settings)
+    if not (digest := forecast.pushed_digest(name, image.id)):
+        if not (content := direct_content(image, settings.push)):
+            raise InputError(
+                f"The engine pushes {image.reference}, so it has no digest until it is pushed.",
+                "Run `torchcrate push`, then give the reference that it prints to "
+                "`torchcrate manifests --image`.",
+            )
+        digest = forecast.digest(name, content)
+    return Pushed(by_digest(image, digest), image)
+
+
+def image_to_ship(settings: Settings, exported: Export | None = None) -> Image:
+    """The verified image, unless building it would replace one of other weights."""
+    pipeline.check_image_settings(settings)
+    exported = exported or pipeline.verified_export(settings)
+    if not settings.push.replace:
+        replace_guard.refuse_other_model(pipeline.image_reference(settings, exported), exported)
+    return pipeline.image(settings, exported)
+
+
+def registry_of(settings: Settings) -> str:
+    if not settings.image.registry:
+        raise InputError(
+            "REGISTRY is not set, so there is nowhere to push to.",
+            "Give REGISTRY=host/team (or --registry), such as ghcr.io/team or localhost:5000. "
+            "Without a registry, `torchcrate save` writes the image to a file.",
+        )
+    return settings.image.registry
+
+
+def _target(settings: Settings, exported: Export | None = None) -> Reference:
+    registry = registry_of(settings)
+    model = exported.folder.info.name if exported else model_name(settings.model)
+    name = f"{registry}/{repository_name(model)}"
+    try:
+        target = Reference.parse(name)
+    except ValueError as error:
+        raise InputError(f"{name} cannot be an image's name.", str(error)) from error
+    for source in map(Reference.parse, settings.push.mount_from):
+        if source.host and canonical_host(source.host) != canonical_host(target.host):
+            raise InputError(
+                f"MOUNT_FROM={source} is in another registry than {target}.",
+                "Layers are mounted only within one registry. Name a repository in it.",
+            )
+    return target
+
+
+def _check_access(repository: Repository) -> None:
+    """Only starting an upload proves the right to push. After a first push, a working login will do."""
+    if cache.recall("pushed-repositories", cache.key_of(repository.name)):
+        try:
+            repository.manifest("latest")
+            return
+        except RegistryError as error:
+            # Artifactory's 403 may only mean that there is no such tag.
+            if error.status != 403:
+                raise
+    repository.cancel_upload(repository.retrying(repository.start_upload))

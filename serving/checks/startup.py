@@ -1,0 +1,94 @@
+"""From a loaded model to one that is fit to serve: sped up, warm, and checked on its real device."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchcrate.serving import logs, tasks
+from torchcrate.serving.checks import selfcheck
+from torchcrate.serving.comparison import Gap
+from torchcrate.serving.errors import ServingError, last_line
+from torchcrate.serving.folder import TF32_TOLERANCE, ModelFolder
+from torchcrate.serving.runtimes.base import Model, SpeedUp
+
+_WARM_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Proven:
+    model: Model
+    speed_ups: tuple[str, ...]
+    verdict: selfcheck.Verdict
+
+
+class SelfCheckError(ServingError):
+    def __init__(self, verdict: selfcheck.Verdict) -> None:
+        super().__init__(verdict)  # so that it can be pickled
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        return f"The self-check failed. {self.verdict.reason}"
+
+
+def prove(
+    model: Model, folder: ModelFolder, sizes: Sequence[int], wanted: Sequence[str] = ("default",)
+) -> Proven:
+    """Keep each `wanted` speed-up that passes the self-check. Checking each batch size also warms it."""
+    speed_ups = _chosen(model.speed_ups(), wanted)
+    try:
+        # Nearly always they all pass, and then a single check is enough.
+        proven = _checked(model, speed_ups, folder, sizes)
+    except Exception:
+        if not speed_ups:
+            raise
+        proven = None
+    return proven or _one_at_a_time(model, speed_ups, folder, sizes)
+
+
+def _chosen(offered: Sequence[SpeedUp], wanted: Sequence[str]) -> list[SpeedUp]:
+    names = [speed_up.name for speed_up in offered]
+    for name in sorted(set(wanted) - {"default", "none", *names}):
+        logs.event("speed-up not offered here", logging.WARNING, speed_up=name, offered=names)
+    return [item for item in offered if item.name in wanted or (item.default and "default" in wanted)]
+
+
+def _checked(model: Model, speed_ups: Sequence[SpeedUp], folder: ModelFolder, sizes: Sequence[int]) -> Proven:
+    for speed_up in speed_ups:
+        model = speed_up.apply(model)
+    verdict = selfcheck.check(model, folder, runs=_WARM_RUNS, batch_sizes=sizes)
+    if not verdict.passed:
+        raise SelfCheckError(verdict)
+    if model.device != "cpu" and (gap := _fast_kernels_fault(model, folder, sizes)):
+        if speed_ups:
+            raise ServingError(f"With TF32 on, {gap}.")
+        # The model itself has passed, and there is nothing to drop.
+        logs.event("TF32 changes the outputs", logging.WARNING, reason=str(gap))
+    return Proven(model, tuple(speed_up.name for speed_up in speed_ups), verdict)
+
+
+def _one_at_a_time(
+    model: Model, speed_ups: Sequence[SpeedUp], folder: ModelFolder, sizes: Sequence[int]
+) -> Proven:
+    proven = _checked(model, [], folder, sizes)
+    kept: list[SpeedUp] = []
+    for speed_up in speed_ups:
+        try:
+            proven = _checked(model, [*kept, speed_up], folder, sizes)
+            kept.append(speed_up)
+        except Exception as error:
+            logs.event("speed-up dropped", logging.WARNING, speed_up=speed_up.name, reason=last_line(error))
+    return proven
+
+
+def _fast_kernels_fault(model: Model, folder: ModelFolder, sizes: Sequence[int]) -> Gap | None:
+    """Warm and check the kernels that will serve: the self-check ran without TF32, and so on others."""
+    sample, expected = selfcheck.read_proof(folder)
+    tolerance = max(folder.info.tolerances[model.device], TF32_TOLERANCE)
+    gaps: list[Gap] = []
+    for size in sizes:
+        for _run in range(_WARM_RUNS):
+            rows = model.run(np.repeat(sample.array[None], size, axis=0))
+            gaps += [tasks.named(folder.info.task).compare(row, expected, tolerance) for row in rows]
+    return max((gap for gap in gaps if not gap.error <= tolerance), default=None)

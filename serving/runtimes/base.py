@@ -1,0 +1,62 @@
+"""The Runtime protocol, and the loaded Model that a runtime gives."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.outputs import Batch, Row
+
+
+class Model(Protocol):
+    """A loaded model. One thread calls it at a time."""
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda"."""
+
+    @property
+    def device_name(self) -> str:
+        """For people: "cpu", or the GPU's product name."""
+
+    def run(self, batch: Batch) -> list[Row]:
+        """Take normalised NCHW float32 and give one row per picture; floats come back as float32."""
+
+    def exact(self) -> AbstractContextManager[None]:
+        """Turn off arithmetic that trades accuracy for speed (TF32), for a check."""
+
+    def speed_ups(self) -> list["SpeedUp"]:
+        """What may make this model faster on its device, in the order to try."""
+
+    def healthy(self) -> bool:
+        """False once the device is lost for good."""
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """`apply` returns a new model and leaves the given one usable, in case the new one fails its check."""
+
+    name: str
+    apply: Callable[[Model], Model]
+    default: bool = True
+
+
+class Runtime(Protocol):
+    """The builder reads these descriptors too, so a runtime imports its library only when it is used."""
+
+    title: str
+    formats: Mapping[str, str]  # each with its `platform` in the Open Inference Protocol
+    packages: tuple[str, ...]  # the wheels that an image needs
+    base_memory: int  # bytes of a server before it loads a model
+    devices: tuple[str, ...] = ("cpu",)  # with "gpu", its wheels bring CUDA's libraries
+    precisions: tuple[str, ...] = ("fp32",)
+    large_packages: tuple[str, ...] = ()  # each gets an image layer of its own
+    has_speed_ups: bool = False
+
+    def gpu_problem(self) -> str | None:
+        """Why it cannot compute on a GPU here, or None if it can."""
+        return f"{self.title} runs on the CPU only"
+
+    def load(self, folder: ModelFolder, device: str, threads: int | None) -> Model:
+        """`device` is "cpu" or "cuda"."""

@@ -1,0 +1,141 @@
+"""What happens around every request: the token, errors as JSON, headers, metrics and the log."""
+
+import asyncio
+import base64
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from torchcrate.serving import logs
+from torchcrate.serving.errors import RequestError
+from torchcrate.serving.server.budget import without_frames
+from torchcrate.serving.server.http.responses import CLIENT_LEFT, error_response
+from torchcrate.serving.server.service import Service
+
+# The scope's key for an ExitStack that closes once the answer has been sent.
+UNTIL_SENT = "torchcrate.until_sent"
+_CLOSE = (b"connection", b"close")
+
+
+class Gateway:
+    def __init__(self, app: ASGIApp, service: Service, is_health: Callable[[str], bool]) -> None:
+        self._app, self._service, self._is_health = app, service, is_health
+        self._weights = (b"x-torchcrate-weights", f"sha256:{service.info.weights.sha256}".encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        headers = Headers(scope=scope)
+        authorised = _authorised(headers, self._service.config.token)
+        exchange = _Exchange(headers, receive, send, self._service, [self._weights] if authorised else [])
+        failure: Response | None = None
+        reason = None
+        try:
+            if not authorised and not self._is_health(scope["path"]):
+                raise _unauthorised(scope["path"])
+            with ExitStack() as scope[UNTIL_SENT]:
+                await self._app(scope, exchange.receive, exchange.send)
+        except RequestError as error:
+            failure = error_response(error.status, reason := str(without_frames(error)))
+            if exchange.status:  # only a client's leaving interrupts an answer
+                exchange.status = CLIENT_LEFT
+        except HTTPException as error:
+            failure = error_response(error.status_code, reason := error.detail, error.headers)
+        except Exception as error:
+            logs.event("request failed", logging.ERROR, error)
+            failure = error_response(500, reason := "The server failed. Its log has the cause.")
+        if failure and not exchange.status:
+            await failure(scope, exchange.receive, exchange.send)
+        self._record(scope, exchange.status, time.perf_counter() - started, reason)
+        await exchange.finish()
+
+    def _record(self, scope: Scope, status: int, seconds: float, reason: str | None) -> None:
+        # The route's pattern, since clients can make up any number of paths.
+        route = scope.get("torchcrate.route", "other")
+        self._service.metrics.requests.labels(route, status).inc()
+        self._service.metrics.latency.labels(route).observe(seconds)
+        routine = route == "/metrics" or self._is_health(scope["path"])
+        logs.request(
+            logging.DEBUG if routine else logging.ERROR if status == 500 else logging.INFO,
+            method=scope["method"],
+            path=scope["path"][:200],
+            status=status,
+            ms=round(seconds * 1000, 1),
+            **({"reason": reason} if reason else {}),
+        )
+
+
+class _Exchange:
+    """One request's messages.
+
+    A refusal goes out before the body has arrived. Closing then would reset the connection, and many clients
+    would never see the answer; so the rest is read, for a while, and thrown away.
+    """
+
+    def __init__(
+        self,
+        headers: Headers,
+        receive: Receive,
+        send: Send,
+        service: Service,
+        added: list[tuple[bytes, bytes]],
+    ) -> None:
+        self._receive, self._send, self._service, self._added = receive, send, service, added
+        self._unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+        self._awaits_continue = "expect" in headers
+        self._lingers = False
+        self.status = 0
+
+    async def receive(self) -> Message:
+        self._awaits_continue = False
+        message = await self._receive()
+        self._unread = message.get("more_body", False)
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            never_comes = self._unread and (self._awaits_continue or self.status == 408)
+            self._lingers = self._unread and not never_comes
+            closes = never_comes or self._service.draining or (self._unread and self.status == 413)
+            message["headers"] = [*message["headers"], *self._added, *([_CLOSE] if closes else [])]
+        elif self._lingers:
+            message["more_body"] = True
+        await self._send(message)
+
+    async def finish(self) -> None:
+        if self._lingers:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._service.config.upload_timeout):
+                    while self._unread:
+                        await self.receive()
+            await self._send({"type": "http.response.body"})
+
+
+def _authorised(headers: Headers, token: str | None) -> bool:
+    if token is None:
+        return True
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    given = credentials.strip().encode("latin-1")
+    if scheme.lower() == "basic":
+        try:
+            given = base64.b64decode(given).partition(b":")[2]
+        except ValueError:
+            return False
+    return scheme.lower() in ("bearer", "basic") and hmac.compare_digest(given, token.encode())
+
+
+def _unauthorised(path: str) -> HTTPException:
+    # A browser cannot send a bearer token for the page. It asks for a password, and the token is that.
+    scheme = "Basic" if path == "/" else "Bearer"
+    return HTTPException(
+        401,
+        "Send the server's token as `Authorization: Bearer TOKEN`.",
+        {"WWW-Authenticate": f'{scheme} realm="torchcrate"'},
+    )

@@ -1,0 +1,46 @@
+"""The sizes of the server's memory budget, which also set a pod's limit. Standard library only."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from torchcrate.serving.folder import ModelInfo
+from torchcrate.serving.server.config import MIB, Config
+
+# What a side that varies is taken to be until the model shows more: torchvision's cap on detections.
+VARYING_SIDE = 100
+# Lets a small model's whole queue be decoded ahead of it.
+_LEAST_FOR_TENSORS = 128 * MIB
+
+
+def input_bytes(size: tuple[int, int]) -> int:
+    return 3 * 4 * math.prod(size)
+
+
+def output_bytes(info: ModelInfo) -> int:
+    """Of one picture. Floats of any precision leave the model in 4 bytes."""
+    return sum(
+        (8 if spec.dtype.endswith("int64") else 4)
+        * math.prod(VARYING_SIDE if side < 0 else side for side in spec.shape[1:])
+        for spec in info.outputs
+    )
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Bytes. Whatever a request holds is counted in one of them."""
+
+    buffer: int  # bodies, and answers until they are sent
+    tensors: int  # the model's inputs and outputs
+    scratch: int  # decoding and encoding
+
+    @classmethod
+    def of(cls, config: Config, batch_size: int, row_bytes: int) -> Self:
+        """`row_bytes` are one picture's input and outputs."""
+        # A batch for each instance, and one more that is being prepared or answered.
+        tensors = max(_LEAST_FOR_TENSORS, (config.instances + 1) * batch_size * row_bytes)
+        return cls(config.buffer_mb * MIB, tensors, config.decode_memory_mb * MIB)
+
+    @property
+    def total(self) -> int:
+        return self.buffer + self.tensors + self.scratch

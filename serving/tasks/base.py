@@ -1,0 +1,114 @@
+"""The Task protocol. Subclass it for its defaults, which suit a model with plain tensor outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from numpy.typing import NDArray
+
+from torchcrate.preprocessing.recipe import Fit, Placement
+from torchcrate.serving import comparison, outputs
+from torchcrate.serving.comparison import Gap
+from torchcrate.serving.folder import ModelInfo
+from torchcrate.serving.outputs import Row
+from torchcrate.serving.tasks.schema import Schema
+
+if TYPE_CHECKING:
+    from torchcrate.serving.tasks.drawing import Canvas
+
+Answer = dict[str, Any]
+# A model's outputs for a batch of one picture, by name, with the batch dimension.
+Outputs = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a client may ask for. `check` is called during a long answer, and stops it by raising."""
+
+    top_k: int = 5
+    min_score: float = 0.05
+    check: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What hints at a model's task, beside its outputs."""
+
+    input_size: tuple[int, int]
+    names: str  # of the factory and the model's class
+    layers: Mapping[str, tuple[int, ...]]  # the shapes of the weight matrices and kernels, in order
+
+
+class Task(Protocol):
+    expects: str  # the outputs that it accepts, in words
+    schema: Schema  # of its answer
+    output_name: str = "output"  # for a model that returns one tensor
+    default_fit: Fit | None = None  # replaces an assumed crop, which would leave the edges unanswered
+    has_classes: bool = False
+    has_background: bool = False  # class 0 is usually "nothing"
+    has_scores: bool = False  # one output holds a score for each class: see `scores_name`
+    dynamic_shapes: bool = False  # the outputs' shapes depend on the picture
+    stores_answer: bool = True  # False if the answer only repeats the outputs, which are stored anyway
+    drawable: bool = False
+    metric: str | None = None  # what the accuracy gate measures
+    min_working_pixels: int = 0  # the size to which such models enlarge their input themselves
+
+    def accepts(self, outputs: Outputs) -> bool:
+        """Whether the outputs have the form that `expects` describes."""
+
+    def is_likely(self, outputs: Outputs, clues: Clues) -> bool:
+        """Whether to assume this task for accepted outputs, where the user named none."""
+        return True
+
+    def class_count(self, outputs: Outputs) -> int | None:
+        """None if the outputs do not show it."""
+        return None
+
+    def rows(self, output: Any, count: int, to_array: Callable[[Any], NDArray[Any]]) -> list[Row]:
+        """Split what the model returned for `count` pictures."""
+        return outputs.split(outputs.arrays_of(output, self.output_name, to_array), count)
+
+    def varying_outputs(self, row: Row) -> Sequence[str]:
+        """The outputs whose first dimension depends on the picture."""
+        return ()
+
+    def compare(self, actual: Row, expected: Row, tolerance: float) -> Gap:
+        return comparison.incomparable(actual, expected) or comparison.largest_gap(actual, expected)
+
+    def is_empty(self, row: Row) -> bool:
+        """Whether the model found nothing, so that matching this row would prove nothing."""
+        return False
+
+    def answer(self, row: Row, info: ModelInfo, placement: Placement, options: Options) -> Answer:
+        """JSON values that follow `schema`."""
+
+    def answer_bytes(self, row: Row, info: ModelInfo, placement: Placement) -> int:
+        """The most memory that making and encoding an answer takes; 0 if it is too quick to need a thread."""
+        return 64 * sum(values.size for values in row.values())  # a Python float in a list, and its text
+
+    def assumed_planes(self, classes: int | None) -> int:
+        """How many input-sized planes the outputs hold, for an image whose label gives no output size."""
+        return 0
+
+    def draw(self, canvas: "Canvas", answer: Answer) -> None:
+        """Called only if `drawable`."""
+        raise NotImplementedError
+
+    def for_torchserve(self, answer: Answer) -> Any:
+        """The answer as TorchServe's handler for this task would give it."""
+        return answer
+
+
+def scores_name(names: Sequence[str]) -> str:
+    """The output that holds the class scores."""
+    return next((name for name in ("logits", "out") if name in names), names[0])
+
+
+def scores_in(outputs: Outputs) -> NDArray[Any] | None:
+    """None unless the scores are floats with a class dimension."""
+    scores = outputs[scores_name(list(outputs))] if outputs else None
+    return scores if scores is not None and scores.dtype.kind == "f" and scores.ndim >= 2 else None
+
+
+def scores_of(row: Row, info: ModelInfo) -> NDArray[Any]:
+    return row[scores_name([spec.name for spec in info.outputs])]
