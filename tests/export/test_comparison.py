@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import REPOSITORY
-from torchcrate.serving.comparison import compare
+from torchcrate.serving import tasks
 
 TOLERANCE = 1e-4
 
 
 def error(actual, expected, task="raw"):
-    return compare(actual, expected, task, TOLERANCE).error
+    return tasks.named(task).compare(actual, expected, TOLERANCE).error
 
 
 def floats(*values):
@@ -42,7 +42,8 @@ def test_outputs_of_another_kind_never_match(actual, expected):
 
 
 def test_a_large_output_does_not_hide_a_small_one():
-    gap = compare({"a": floats(1e9), "b": floats(2)}, {"a": floats(1e9), "b": floats(1)}, "raw", TOLERANCE)
+    actual, expected = {"a": floats(1e9), "b": floats(2)}, {"a": floats(1e9), "b": floats(1)}
+    gap = tasks.named("raw").compare(actual, expected, TOLERANCE)
     assert (gap.error, gap.what) == (1, "the output 'b'")
 
 

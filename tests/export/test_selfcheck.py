@@ -111,7 +111,7 @@ def test_a_model_cannot_write_to_its_callers_batch(folder):
 
 
 def test_without_a_gpu_only_cpu_and_auto_load(folder, monkeypatch):
-    monkeypatch.setattr(devices, "gpu_problem", lambda: "there is none")
+    monkeypatch.setattr(runtimes.named("torch"), "gpu_problem", lambda: "there is none")
     assert runtimes.load(folder, "auto").device == "cpu"
     for wanted in ("gpu", "tpu"):
         with pytest.raises(DeviceError, match="TORCHCRATE_DEVICE"):

@@ -93,7 +93,7 @@ def test_the_worker_and_its_children_end_with_the_parent(tmp_path, ending):
     os.mkfifo(fifo := tmp_path / "pids")
     program = f"""
         import signal
-        from torchcrate.builder.export import worker
+        from torchcrate.builder import worker
         signal.signal(signal.SIGINT, signal.default_int_handler)
         worker.call("theirs:hangs", {str(fifo)!r})
     """

@@ -27,8 +27,8 @@ def gpu(tmp_path, monkeypatch):
 
 def random_model(tmp_path, name="resnet18", **values):
     settings = ModelSettings(model=name, weights="none", batch_size=4, **values)
-    record = convert.from_settings(settings, {}, name, CAT.read_bytes(), ".png", tmp_path / name)
-    return ModelFolder.open(tmp_path / name), record["report"]
+    report = convert.from_settings(settings, {}, name, CAT.read_bytes(), ".png", tmp_path / name)
+    return ModelFolder.open(tmp_path / name), report
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])

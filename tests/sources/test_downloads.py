@@ -16,7 +16,9 @@ from tests.sources.support import TINY, assert_same_weights, identity, loaded, n
 from torchcrate.builder import cache
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.builder.sources import from_torchvision, hub, identify, zoo
+from torchcrate.builder.sources import hub, identify
+from torchcrate.builder.sources.from_torchvision import zoo
+from torchcrate.builder.sources.from_torchvision.build import download
 
 MODEL = f"{TINY}:classifier"
 STATE = classifier(num_classes=2, seed=3).state_dict()
@@ -185,9 +187,9 @@ def test_other_bytes_than_the_pinned_ones_are_refused(server):
 def test_a_torchvision_download_cut_short(server):
     published, url = zoo.Published(f"net-{SHA256[:8]}.pth", 224), f"{server.url}/model.safetensors"
     server.cut_at = 100
-    message = refusal(from_torchvision.download, url, published, kind=StepError)
+    message = refusal(download, url, published, kind=StepError)
     assert "cut short" in message and "WEIGHTS=none" in message
     assert list(published.path.parent.iterdir()) == []
     server.cut_at = None
-    from_torchvision.download(url, published)
+    download(url, published)
     assert published.path.read_bytes() == FILES["model.safetensors"]

@@ -13,8 +13,10 @@ from tests.sources.support import TINY, identity, refusal
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.builder.sources import spec, zoo
+from torchcrate.builder.sources import source_of
+from torchcrate.builder.sources.from_torchvision import DEFAULT_WEIGHTS, zoo
 from torchcrate.builder.sources.naming import MAX_LENGTH, model_name
+from torchcrate.builder.sources.weights import Hub, Named, Random
 
 
 def name_of(**settings):
@@ -124,23 +126,25 @@ def test_early_refusals(model, settings, words):
 @pytest.mark.parametrize(
     ("model", "weights", "meaning"),
     [
-        ("resnet50", None, spec.DEFAULT_WEIGHTS["resnet50"]),
-        ("resnet50", "default", spec.Named("IMAGENET1K_V2")),
-        ("resnet50", "ResNet50_Weights.IMAGENET1K_V1", spec.Named("IMAGENET1K_V1")),
-        ("resnet50", "None", spec.Random()),
-        ("resnet34", None, spec.Named("IMAGENET1K_V1")),
-        ("resnet34", "hf:team/net.v2@refs/pr/3", spec.Hub("team/net.v2", "refs/pr/3")),
+        ("resnet50", None, DEFAULT_WEIGHTS["resnet50"]),
+        ("resnet50", "default", Named("IMAGENET1K_V2")),
+        ("resnet50", "ResNet50_Weights.IMAGENET1K_V1", Named("IMAGENET1K_V1")),
+        ("resnet50", "None", Random()),
+        ("resnet34", None, Named("IMAGENET1K_V1")),
+        ("resnet34", "hf:team/net.v2@refs/pr/3", Hub("team/net.v2", "refs/pr/3")),
     ],
 )
 def test_weights(model, weights, meaning):
     settings = ModelSettings(model=model, weights=weights)
-    assert spec.weights_of(settings, spec.source_of(settings)) == meaning
+    assert source_of(settings).weights(settings) == meaning
 
 
 def test_identifying_imports_nothing_heavy():
     code = f"""
 import sys
-from torchcrate.builder.export import accuracy, naming, sources
+from torchcrate.builder import sources
+from torchcrate.builder.export import accuracy
+from torchcrate.builder.sources import naming
 from torchcrate.builder.settings.model import ModelSettings
 for model in ("ResNet50", "vgg16", "timm:resnet18", {f"{TINY}:classifier"!r}):
     sources.identify(ModelSettings(model=model), {{}})

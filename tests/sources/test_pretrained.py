@@ -82,9 +82,9 @@ def test_a_squashed_picture_is_timms_and_a_border_gets_a_warning(said):
     ],
 )
 def test_clip_weights_are_judged_by_their_resolved_tag(name, is_embedding):
-    from torchcrate.builder.sources import from_timm
+    from torchcrate.builder.sources.from_timm import build
 
-    assert from_timm._is_embedding(name, from_timm._config(name)) is is_embedding
+    assert build._is_embedding(name, build._config(name)) is is_embedding
 
 
 def test_a_checkpoint_of_a_clip_architecture_is_a_classifier(tmp_path):

@@ -8,10 +8,13 @@ from PIL import Image
 
 from torchcrate.preprocessing.pipeline import prepare
 from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.serving import tasks
 from torchcrate.serving.errors import ServingError
-from torchcrate.serving.tasks import answer, masks
+from torchcrate.serving.predictor import Predictor
+from torchcrate.serving.tasks import masks
+from torchcrate.serving.tasks.base import Options
 from torchcrate.serving.tasks.classes import colour
-from torchcrate.serving.tasks.drawing import drawn
+from torchcrate.serving.tasks.drawing import Canvas
 
 BOX = (120, 40, 200, 120)
 PICTURE = Image.new("RGB", (320, 160))
@@ -31,7 +34,7 @@ def ask(task, outputs, fit="pad", labels=("ground", "thing", "other"), probabili
         probabilities=probabilities,
         outputs=[SimpleNamespace(name=name) for name in row],
     )
-    return json.loads(json.dumps(answer(info, row, prepared.placement, **options)))
+    return json.loads(json.dumps(Predictor(info).postprocess(row, prepared, Options(**options))))
 
 
 def overlap(mask):
@@ -131,10 +134,15 @@ def test_a_mask_covers_the_picture(fit, classes, step):
     assert thing["share"] == pytest.approx(1 / 8, abs=0.01)
 
 
+def drawn(task, answer):
+    tasks.named(task).draw(canvas := Canvas(PICTURE), answer)
+    return canvas.picture
+
+
 def test_drawing():
-    boxes = drawn(PICTURE, found := ask("detection", detector))
+    boxes = drawn("detection", found := ask("detection", detector))
     assert boxes.getpixel((int(found["detections"][0]["box"][0]) + 1, 100)) == tuple(colour(1))
-    for picture in (boxes, drawn(PICTURE, ask("segmentation", segmenter))):
+    for picture in (boxes, drawn("segmentation", ask("segmentation", segmenter))):
         assert picture.getpixel((140, 100)) != (255, 255, 255)
         assert picture.getpixel((300, 150)) == (0, 0, 0)
     assert PICTURE.getpixel((140, 100)) == (255, 255, 255)

@@ -7,7 +7,8 @@ from tests.sources.support import assert_same_weights, cat_for, identity, loaded
 from tests.support import CAT
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.builder.sources import recipes, zoo
+from torchcrate.builder.sources import recipes
+from torchcrate.builder.sources.from_torchvision import zoo
 
 SMALL = "shufflenet_v2_x0_5"
 
