@@ -1,4 +1,4 @@
-"""The pipeline for Python programs. Settings are keyword arguments, named as in `torchcrate.yaml`.
+"""The workflows for Python programs. Settings are keyword arguments, named as in `torchcrate.yaml`.
 
 Neither the environment nor that file is read. Progress goes to the logger `torchcrate`.
 """
@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torchcrate.builder.errors import InputError, StepError, TorchcrateError
 from torchcrate.builder.export import out_dir
-from torchcrate.builder.export.cached import export_module
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.image.types import Image
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.resolve import from_keywords
-from torchcrate.builder.workflows import image
-from torchcrate.builder.workflows import push as pushing
+from torchcrate.builder.workflows.export import publish_export, verified_export
+from torchcrate.builder.workflows.image import make_image
+from torchcrate.builder.workflows.push import push_image
 from torchcrate.serving.folder import ModelInfo
 
 if TYPE_CHECKING:
@@ -52,14 +52,13 @@ def _prepare(model: Model, keywords: dict[str, Any]) -> tuple[Settings, Export |
     if isinstance(model, str | PathLike):
         return from_keywords({**keywords, "model": fspath(model)}), None
     settings = from_keywords(keywords)
-    out_dir.check(settings)
-    return settings, image.gated(export_module(model, settings.model), settings)
+    return settings, verified_export(settings, model)
 
 
 def export(model: Model, **settings: Any) -> Exported:
     """Save and verify a model: anything that MODEL takes, or a module, which is left as it was."""
     resolved, exported = _prepare(model, settings)
-    exported = image.export(resolved, exported)
+    exported = publish_export(resolved, exported)
     return Exported(
         out_dir.artifact_path(resolved.output.out_dir, exported), exported.folder.info, exported.report
     )
@@ -67,12 +66,12 @@ def export(model: Model, **settings: Any) -> Exported:
 
 def build_image(model: Model, **settings: Any) -> Image:
     """Export, build, run the smoke test and tag. `str(image.reference)` is the image's name."""
-    return image.image(*_prepare(model, settings))
+    return make_image(*_prepare(model, settings))
 
 
 def push(model: Model, *, registry: str, **settings: Any) -> str:
     """Build and push, and give `repository@sha256:...`."""
-    return str(pushing.push(*_prepare(model, {**settings, "registry": registry})).reference)
+    return str(push_image(*_prepare(model, {**settings, "registry": registry})).reference)
 
 
 def compare(

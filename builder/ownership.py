@@ -8,34 +8,12 @@ from pathlib import Path
 
 from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.settings import Settings
-from torchcrate.builder.settings.resolve import GROUPS
-from torchcrate.builder.sources import source_of
 
 RECORD_FILE = ".torchcrate-files.json"
 _BEING_WRITTEN = "being written"
 
 # Files and folders that a command reads, each by what the user calls it.
 Inputs = Mapping[str, Path]
-
-
-def inputs_of(settings: Settings) -> dict[str, Path]:
-    inputs = {
-        name.removesuffix("_folder").upper(): value
-        for group in GROUPS
-        for name, value in getattr(settings, group)
-        if isinstance(value, Path) and name != "out_dir"
-    }
-    with suppress(InputError):  # A module in memory has no MODEL, and the export reports a wrong one.
-        if path := source_of(settings.model).input_path:
-            inputs["MODEL"] = path
-    if settings.config:
-        inputs["CONFIG"] = settings.config
-    if settings.image.template:
-        inputs["TEMPLATE's files"] = settings.image.template.parent / "files"
-    if settings.push.cosign_key and _identity(key := Path(settings.push.cosign_key)):
-        inputs["COSIGN_KEY"] = key
-    return inputs
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

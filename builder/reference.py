@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from torchcrate.builder.errors import InputError
+
 TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 DOCKER_HUB = "docker.io"
 _LABEL = r"[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*"
@@ -65,8 +67,12 @@ class Reference:
         return parsed
 
 
-def checked(text: str) -> str:
-    return str(Reference.parse(text))
+def parse_given(text: str) -> Reference:
+    """An image's name, as a command's argument."""
+    try:
+        return Reference.parse(text.strip())
+    except ValueError as error:
+        raise InputError(f"{text!r} is not an image's name.", str(error)) from error
 
 
 def prefix(text: str) -> str:

@@ -85,7 +85,7 @@ async def ask(session: aiohttp.ClientSession, case: Case) -> str:
 
 
 async def measure_capacity(session: aiohttp.ClientSession, cases: list[Case], seconds: float) -> float:
-    """Good pictures a second, for clients that each wait for their answer."""
+    """Good pictures per second, for clients that each wait for their answer."""
     started, answered = time.monotonic(), 0
 
     async def client(case: Case) -> None:

@@ -1,6 +1,7 @@
 """Failures of the runtime that get a sentence rather than a traceback."""
 
 import re
+from typing import Self
 
 # After TorchScript's last marked line come a few more of source, then the exception, which is not indented.
 _SCRIPT_CAUSE = re.compile(r".*<--- HERE\n.*?^([\w.]+: [^\n]*)", re.DOTALL | re.MULTILINE)
@@ -35,8 +36,13 @@ class ConfigError(ServingError):
 
 
 class RequestError(Exception):
-    """One request fails, with this HTTP status. The client reads the message."""
+    """One request fails. The client reads the message; any transport maps the status, which is HTTP's."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    def without_frames(self) -> Self:
+        """A traceback keeps its frames' arrays, often in a cycle that lasts until a garbage collection."""
+        self.__context__ = self.__cause__ = None
+        return self.with_traceback(None)

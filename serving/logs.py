@@ -1,4 +1,4 @@
-"""Logs on stderr: a JSON object a line, or plain lines on a terminal."""
+"""Logs on stderr: one JSON object per line, or plain lines on a terminal."""
 
 import errno
 import logging
@@ -25,7 +25,7 @@ def event(name: str, level: int = logging.INFO, error: BaseException | None = No
 
 
 def seldom(name: str, **fields: object) -> None:
-    """A warning that clients can cause at any rate: one line a minute at most, with the count so far."""
+    """A warning that clients can cause at any rate: at most one line per minute, with the count so far."""
     _times[name] += 1
     if (now := time.monotonic()) >= _quiet_until.get(name, now):
         _quiet_until[name] = now + _QUIET_SECONDS

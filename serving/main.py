@@ -29,7 +29,7 @@ def main() -> NoReturn:
     )
     parser.add_argument("folder", nargs="?", type=Path, default=Path("/model"))
     path = parser.parse_args().folder
-    _leave_on_signals()
+    _exit_on_signals()
     logs.configure()
     try:
         config = Config.read(os.environ)
@@ -47,14 +47,14 @@ def serve(
     on_ready: Callable[[str], None] = lambda device: None,
 ) -> NoReturn:
     """Take over the process, and end it: with status 0 after a signal, or 1 if the model cannot start."""
-    _leave_on_signals()
+    _exit_on_signals()
     logs.configure(config.log_level, config.log_format)
     _allow_more_files()
     host, port = listener.getsockname()[:2]
     logs.event("listening", host=host, port=port, token=config.token is not None)
     threads = config.threads or cpus.available()
     light = folder.model_file.is_file() and folder.model_file.stat().st_size < _LIGHT_MODEL_BYTES
-    cpus.limit_libraries(config.threads_an_instance(threads), light)
+    cpus.limit_libraries(config.threads_per_instance(threads), light)
     # Importing torch makes objects by the hundred thousand, and none of them is garbage.
     gc.disable()
 
@@ -70,7 +70,7 @@ def serve(
         except Exception as error:
             _fail(error)
         logs.event("stopped")
-        _leave(0)
+        _exit(0)
 
     import uvloop
 
@@ -79,7 +79,7 @@ def serve(
     uvloop.run(run())
 
 
-def _leave_on_signals() -> None:
+def _exit_on_signals() -> None:
     """Until the server has its own handlers. Process 1 of a container would ignore SIGTERM."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
@@ -99,10 +99,10 @@ def _fail(error: Exception) -> NoReturn:
     # Kubernetes shows this file in the pod's status. Elsewhere it does not exist, and is not made.
     with suppress(OSError), os.fdopen(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "wb") as file:
         file.write(reason.encode(errors="replace"))
-    _leave(1)
+    _exit(1)
 
 
-def _leave(status: int) -> NoReturn:
+def _exit(status: int) -> NoReturn:
     """Skip the interpreter's clean-up, which aborts while the model's thread is inside torch."""
     with suppress(OSError):
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""The smoke test's inside: `python3 -m torchcrate.serving.smoke FOLDER` prints a verdict as JSON."""
+"""The smoke test in the image: `python3 -m torchcrate.serving.smoke FOLDER` prints a verdict as JSON."""
 
 import importlib
 import json
@@ -19,17 +19,17 @@ from torchcrate.serving.server.config import Config
 
 def smoke_test(path: Path) -> dict[str, Any]:
     """Start the model as the server does, with the settings of this environment, on a GPU if there is one."""
-    told: dict[str, Any] = {"passed": False, "device": "none"}
+    report: dict[str, Any] = {"passed": False, "device": "none"}
     try:
         config = Config.read(os.environ)
         folder = ModelFolder.open(path)
-        model = runtimes.load(folder, "auto", config.threads_an_instance(config.threads or cpus.available()))
-        told.update(device=model.device, device_name=model.device_name)
+        threads = config.threads_per_instance(config.threads or cpus.available())
+        model = runtimes.load(folder, "auto", threads)
+        report.update(device=model.device, device_name=model.device_name)
         if folder.info.device == "gpu":
-            told["libraries"] = check_cuda_libraries()
-            told["no_gpu_reason"] = (
-                runtimes.for_format(folder.info.format, folder.info.runtime).gpu_problem() or ""
-            )
+            report["libraries"] = check_cuda_libraries()
+            runtime = runtimes.for_format(folder.info.format, folder.info.runtime)
+            report["no_gpu_reason"] = runtime.gpu_problem() or ""
         verdict = startup.prove(model, folder, batch_sizes(folder.info.batch_size), config.speed_ups).verdict
         # The image is only good if its default command can start, too.
         for module in ("uvloop", "torchcrate.serving.main", "torchcrate.serving.server.lifecycle"):
@@ -37,8 +37,8 @@ def smoke_test(path: Path) -> dict[str, Any]:
     except startup.SelfCheckError as error:
         verdict = error.verdict
     except (ServingError, ImportError) as error:
-        return {**told, "reason": str(error)}
-    return {**told, **asdict(verdict), "reason": verdict.reason or ""}
+        return {**report, "reason": str(error)}
+    return {**report, **asdict(verdict), "reason": verdict.reason or ""}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The `torchcrate` command: the only code that prints or exits."""
 
-import gc
 import importlib
 import signal
 import sys
@@ -30,9 +29,9 @@ _MODULES = {
     "compare": "compare",
     "bench": "measure",
     "tune": "measure",
-    "doctor": "machine",
-    "clean": "machine",
-    "completion": "machine",
+    "doctor": "doctor",
+    "clean": "clean",
+    "completion": "completion",
 }
 
 
@@ -57,7 +56,6 @@ def cli() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(200_000)  # most of a cached run is imports, whose objects all stay
     # A cancelled CI job then cleans up as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -74,5 +72,4 @@ def main() -> None:
             raise
         console.error(failure)
         status = failure.exit_status
-    gc.freeze()  # or the interpreter collects them all as it exits
     sys.exit(status)

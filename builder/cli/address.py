@@ -1,18 +1,16 @@
 """Where `serve` and `run` listen."""
 
 import os
+import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from torchcrate.builder.errors import InputError
 from torchcrate.serving.errors import ConfigError
-
-if TYPE_CHECKING:
-    import socket
-
-    from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.listener import listen
 
 
 def address_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,10 +19,8 @@ def address_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return port(host(function))
 
 
-def bind(host: str | None, port: str | None) -> tuple["Config", "socket.socket"]:
+def bind(host: str | None, port: str | None) -> tuple[Config, socket.socket]:
     """A taken port or a bad variable is found here, before any slow work."""
-    from torchcrate.serving.server.config import Config
-    from torchcrate.serving.server.listener import listen
 
     def first(flag: str | None, *names: str) -> str:
         values = [flag or "", *(os.environ.get(name, "") for name in names)]

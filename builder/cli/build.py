@@ -5,23 +5,25 @@ from pathlib import Path
 
 import click
 
-from torchcrate.builder.cli import console
+from torchcrate.builder.cli import console, summary
 from torchcrate.builder.cli.matrix import for_each
 from torchcrate.builder.cli.options import EXPORT, IMAGE, command, single
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.settings import Settings
+from torchcrate.builder.workflows import report
+from torchcrate.builder.workflows.export import publish_export
+from torchcrate.builder.workflows.image import make_image, render, smoke_test
+from torchcrate.builder.workflows.lock import lock
 
 
 @command(*EXPORT)
 def export_command(variants: list[Settings], as_json: bool) -> None:
     """Save and verify the model file, and print its path."""
-    from torchcrate.builder.workflows import image as pipeline
-    from torchcrate.builder.workflows import report
 
     def export(settings: Settings) -> str:
-        exported = pipeline.export(settings)
+        exported = publish_export(settings)
         details = report.details(settings, exported)
-        console.say(f"\n{console.table(report.export_summary(settings, exported))}\n")
+        console.say(f"\n{console.table(summary.export_summary(settings, exported))}\n")
         console.result(details["artifact"], details, as_json)
         return str(details["artifact"])
 
@@ -37,11 +39,8 @@ def export_command(variants: list[Settings], as_json: bool) -> None:
 )
 def render_command(variants: list[Settings], context: Path | None, as_json: bool) -> None:
     """Print the Dockerfile. Needs no engine."""
-    from torchcrate.builder.workflows import image as pipeline
-    from torchcrate.builder.workflows import report
-
     settings = single(variants)
-    exported, text = pipeline.render(settings, context)
+    exported, text = render(settings, context)
     details = {**report.details(settings, exported), "dockerfile": text, "context": context}
     console.result(text.rstrip("\n"), details, as_json)
 
@@ -49,12 +48,10 @@ def render_command(variants: list[Settings], context: Path | None, as_json: bool
 @command(*IMAGE)
 def image_command(variants: list[Settings], as_json: bool) -> None:
     """Build the image, test it in a container, and print its name."""
-    from torchcrate.builder.workflows import image as pipeline
-    from torchcrate.builder.workflows import report
 
     def build(settings: Settings) -> str:
-        image = pipeline.image(settings)
-        console.say(f"\n{console.table(report.image_summary(settings, image))}\n")
+        image = make_image(settings)
+        console.say(f"\n{console.table(summary.image_summary(settings, image))}\n")
         console.result(str(image.reference), report.details(settings, image.export, image), as_json)
         return str(image.reference)
 
@@ -65,11 +62,8 @@ def image_command(variants: list[Settings], as_json: bool) -> None:
 @click.argument("image")
 def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
     """Run the self-check of an existing IMAGE in a container."""
-    from torchcrate.builder.workflows import image as pipeline
-    from torchcrate.builder.workflows import report
-
-    facts, verdict = pipeline.smoke_test(image.strip(), single(variants).image.require_gpu)
-    console.say(f"\n{console.table(report.smoke_rows(verdict))}\n")
+    facts, verdict = smoke_test(image.strip(), single(variants).image.require_gpu)
+    console.say(f"\n{console.table(summary.smoke_rows(verdict))}\n")
     details = {
         "artifact": f"/model/{facts.file}",
         "method": facts.method,
@@ -84,11 +78,5 @@ def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
 @command(*IMAGE)
 def lock_command(variants: list[Settings], as_json: bool) -> None:
     """Pin the base, the wheels and the weights' revision in a file to commit."""
-    from torchcrate.builder import ownership
-    from torchcrate.builder.workflows.lock import lock
-
     path = variants[0].output.lock_file
-    for settings in variants:
-        inputs = {name: file for name, file in ownership.inputs_of(settings).items() if name != "LOCK_FILE"}
-        ownership.refuse_inputs([path], inputs, "LOCK_FILE")
     console.result(str(path), {"lock_file": path, **asdict(lock(variants))}, as_json)

@@ -1,4 +1,4 @@
-"""What torchcrate made, and how to free it. OUT_DIR and other programs' caches are the user's."""
+"""`clean`: frees what torchcrate made. OUT_DIR and other programs' caches are the user's."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import click
+
 from torchcrate.builder import cache
+from torchcrate.builder.cli import console
+from torchcrate.builder.cli.options import command
+from torchcrate.builder.errors import StepError
 from torchcrate.builder.image import smoke
 from torchcrate.builder.image.engine import containers, records
-from torchcrate.builder.image.engine.docker_api import Engine, asking
+from torchcrate.builder.image.engine.docker_api import Engine, asking, connect_if_running
+from torchcrate.builder.progress import human_size, warn
 
 # They describe the tagged images and the chosen base, so they go only with those.
 _WITH_IMAGES = (records.KIND, smoke.KIND, "builds", "choices", "bases")
@@ -24,8 +30,30 @@ class Item:
     in_use: bool = False  # removed only on request
 
 
-def survey(engine: Engine | None) -> list[Item]:
-    return [*(_in_engine(engine) if engine else ()), *_in_cache()]
+@command()
+@click.option("--dry-run", is_flag=True, help="Only show what would be freed.")
+@click.option("--all", "everything", is_flag=True, help="Also remove tagged images and the base.")
+def clean_command(dry_run: bool, everything: bool, as_json: bool) -> None:
+    """Show and free the caches, untagged images and containers that torchcrate made."""
+    if (engine := connect_if_running()) is None:
+        warn("No engine answers, so only the cache is shown.")
+    told, rows = [], [("KIND", "NAME", "SIZE", "ACTION")]
+    for item in [*(_in_engine(engine) if engine else ()), *_in_cache()]:
+        if item.in_use and not (everything and engine):
+            action = "kept (--all removes it)"
+        elif dry_run:
+            action = "would be freed"
+        else:
+            try:
+                item.remove()
+                action = "freed"
+            except StepError as error:
+                action = f"kept ({error.problem})"
+        told.append({"kind": item.kind, "name": item.name, "size": item.size, "action": action})
+        rows.append((item.kind, item.name, human_size(item.size), action))
+    console.result(console.table(rows), {"items": told}, as_json)
+    if any(kind == "image" for kind, *_ in rows):
+        console.say("Images share layers, so their sizes overlap.")
 
 
 def _in_cache() -> Iterator[Item]:

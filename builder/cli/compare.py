@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from torchcrate.builder import progress
+from torchcrate.builder import progress, worker
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.options import command
 
@@ -44,8 +44,6 @@ def compare_command(
 
     Exits with 1 if any do, or exist on one side only.
     """
-    from torchcrate.builder import worker
-
     with progress.step("Comparing"):
         found = worker.call(
             "torchcrate.builder.sources.checkpoint.compare:report", a, b, ignore, (key_a, key_b), allow_pickle

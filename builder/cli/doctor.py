@@ -1,13 +1,15 @@
-"""Checks of this machine, each with its remedy."""
+"""`doctor`: checks of this machine, each with its remedy."""
 
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 from torchcrate.builder import cache, process
-from torchcrate.builder.errors import TorchcrateError
+from torchcrate.builder.cli import console
+from torchcrate.builder.cli.options import command, single
+from torchcrate.builder.errors import StepError, TorchcrateError
 from torchcrate.builder.image.base import selection
 from torchcrate.builder.image.base.inspect import EMULATION_REMEDY
 from torchcrate.builder.image.engine import containers
@@ -15,7 +17,8 @@ from torchcrate.builder.image.engine.docker_api import Engine, connect
 from torchcrate.builder.image.wheels.cuda import torch_build
 from torchcrate.builder.image.wheels.resolution import installed_version
 from torchcrate.builder.progress import human_size
-from torchcrate.builder.settings.image import ImageSettings
+from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.image import BaseSpec, ImageSettings
 
 # A first CUDA build: wheels and layers in the cache; the archive and the unpacked layers in the engine.
 _CACHE_BYTES = 9_000_000_000
@@ -30,6 +33,20 @@ class Finding:
     remedy: str = ""
 
 
+@command("image")
+def doctor_command(variants: list[Settings], as_json: bool) -> None:
+    """Check the engine, the GPU and its driver, and the disk."""
+    findings = list(examine(single(variants).image))
+    rows: list[tuple[str, str, str]] = []
+    for finding in findings:
+        rows.append((finding.check, finding.status, finding.detail))
+        if finding.remedy:
+            rows.append(("", "", finding.remedy))
+    console.result(console.table(rows), {"checks": [asdict(finding) for finding in findings]}, as_json)
+    if failed := [finding.check for finding in findings if finding.status == "failed"]:
+        raise StepError(f"This machine is not ready: see {', '.join(failed)} above.")
+
+
 def examine(settings: ImageSettings) -> Iterator[Finding]:
     yield Finding(
         "torch", "ok", f"{installed_version('torch')}, torchvision {installed_version('torchvision')}"
@@ -40,21 +57,21 @@ def examine(settings: ImageSettings) -> Iterator[Finding]:
         yield Finding(
             "engine", "ok", f"{engine.product} on {engine.platform}, {engine.info['Driver']} storage"
         )
-        yield _platform(engine, settings)
+        yield _platform(engine, settings.base)
     except TorchcrateError as error:
         yield Finding("engine", "failed", error.problem, error.remedy)
     yield from _gpu(engine, settings)
     yield from _disks(engine)
 
 
-def _platform(engine: Engine, settings: ImageSettings) -> Finding:
+def _platform(engine: Engine, base: BaseSpec) -> Finding:
     """Run the base, if the engine has it or if only a run can show that emulation works."""
-    foreign = engine.platform != settings.platform
-    engine = engine.targeting(settings.platform)
+    foreign = engine.platform != base.platform
+    engine = engine.targeting(base.platform)
     try:
-        choice = selection.choose(engine, settings) if foreign else selection.present(engine, settings)
+        choice = selection.choose(engine, base) if foreign else selection.present(engine, base)
         if not engine.find(choice.reference):
-            return Finding("platform", "ok", f"{settings.platform} is the engine's own")
+            return Finding("platform", "ok", f"{base.platform} is the engine's own")
         outcome = containers.run(
             engine, choice.reference, ["/bin/sh", "-c", "true"], **containers.LOCKED_DOWN
         )
@@ -64,13 +81,13 @@ def _platform(engine: Engine, settings: ImageSettings) -> Finding:
     if problem:
         remedy = EMULATION_REMEDY if foreign else "See the engine's log, and try `docker run` by hand."
         return Finding(
-            "platform", "failed", f"The engine cannot run a {settings.platform} image: {problem}", remedy
+            "platform", "failed", f"The engine cannot run a {base.platform} image: {problem}", remedy
         )
-    return Finding("platform", "ok", f"ran a {settings.platform} container{', emulated' if foreign else ''}")
+    return Finding("platform", "ok", f"ran a {base.platform} container{', emulated' if foreign else ''}")
 
 
 def _gpu(engine: Engine | None, settings: ImageSettings) -> Iterator[Finding]:
-    build = torch_build("gpu", settings)
+    build = torch_build("gpu", settings.cuda, settings.platform)
     needs = f"Images need driver {build.minimum_driver} or newer (CUDA {build.cuda})." if build.cuda else ""
     missing: Literal["failed", "warning"] = "failed" if settings.require_gpu else "warning"
     if not shutil.which("nvidia-smi"):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from torchcrate.builder.cli.summary import describe_recipe
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import metadata
 from torchcrate.builder.image.metadata import ModelFacts
@@ -12,7 +13,6 @@ from torchcrate.builder.registry.failures import printable
 from torchcrate.builder.registry.inspection import Inspection
 from torchcrate.builder.registry.oci import MALFORMED
 from torchcrate.builder.settings.fields import size_text
-from torchcrate.builder.workflows.report import describe_recipe
 
 Row = tuple[str, str]
 

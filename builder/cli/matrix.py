@@ -6,6 +6,7 @@ from torchcrate.builder.cli import console
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.sources.naming import model_name
 
 
 def for_each(variants: Sequence[Settings], action: Callable[[Settings], str], as_json: bool) -> None:
@@ -41,8 +42,6 @@ def _describe(settings: Settings) -> str:
 
 
 def _refuse_shared_names(variants: Sequence[Settings]) -> None:
-    from torchcrate.builder.sources.naming import model_name
-
     owners: dict[tuple[str, str | None], Settings] = {}
     sources: dict[str, str | None] = {}
     for settings in variants:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,10 +16,11 @@ from torchcrate.builder.cli import console
 from torchcrate.builder.cli.matrix import for_each
 from torchcrate.builder.cli.options import EXPORT, command
 from torchcrate.builder.errors import StepError
+from torchcrate.builder.export.cached import CAT
+from torchcrate.builder.measure import axes, bench, findings, load, tune
+from torchcrate.builder.measure.timing import Timing
 from torchcrate.builder.settings import Settings
-
-if TYPE_CHECKING:
-    from torchcrate.builder.measure.timing import Timing
+from torchcrate.builder.workflows import report
 
 
 class _Option(click.Option):
@@ -94,8 +95,6 @@ def bench_command(
     if url:
         _bench_server(url, picture or variants[0].model.sample_image, clients, duration, as_json)
         return
-    from torchcrate.builder.measure import axes, bench
-
     formats = axes.chosen(variants, "format") or axes.FORMATS
 
     @_each_note_once()
@@ -119,19 +118,16 @@ def bench_command(
 
 
 def _bench_server(url: str, picture: Path | None, clients: int, duration: float, as_json: bool) -> None:
-    from torchcrate.builder.export.cached import CAT
-    from torchcrate.builder.measure import load
-
-    target = load.Target.parse(url, os.environ.get("TORCHCRATE_TOKEN", "").strip())
+    endpoint = load.Endpoint.parse(url, os.environ.get("TORCHCRATE_TOKEN", "").strip())
     body = (picture or CAT).read_bytes()
-    load.require_answer(target, body)
-    with progress.step(f"Sending pictures to {target.url} from {clients} clients"):
-        load.run(target, body, clients, min(1.0, duration / 5))  # warms the server
-        found = load.run(target, body, clients, duration)
+    load.require_answer(endpoint, body)
+    with progress.step(f"Sending pictures to {endpoint.url} from {clients} clients"):
+        load.run(endpoint, body, clients, min(1.0, duration / 5))  # warms the server
+        found = load.run(endpoint, body, clients, duration)
     rows = [("requests/s", f"{found.requests_per_second:.1f}"), ("answered", str(found.answered))]
     rows += [(f"latency {name}", f"{value:.1f} ms") for name, value in found.latency_ms.items()]
     rows += [("failed", f"{count} ({why})") for why, count in found.failures.items()]
-    console.result(console.table(rows), {"url": target.url, **asdict(found)}, as_json)
+    console.result(console.table(rows), {"url": endpoint.url, **asdict(found)}, as_json)
     if failed := sum(found.failures.values()):
         raise StepError(
             f"{failed} of {failed + found.answered} requests failed, and the figures leave them out.",
@@ -147,9 +143,6 @@ def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: 
 
     BATCH_SIZE, PRECISION and FORMAT, each a value or a list, say what to try.
     """
-    from torchcrate.builder.measure import axes, findings, tune
-    from torchcrate.builder.workflows import report
-
     swept = ("batch_size", "precision", "format")
     space = tune.Space(*(axes.chosen(variants, key) for key in swept))
 
@@ -178,7 +171,7 @@ def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: 
 _TIMING_COLUMNS = ("MEDIAN MS", "P99 MS", "MS/IMAGE", "IMAGES/S")
 
 
-def _timing_cells(timing: "Timing | None") -> Sequence[str]:
+def _timing_cells(timing: Timing | None) -> Sequence[str]:
     if timing is None:
         return ["-"] * len(_TIMING_COLUMNS)
     times = (timing.median_ms, timing.p99_ms, timing.ms_per_image)

@@ -45,7 +45,7 @@ from torchcrate.serving.folder import ModelFolder
 def predict_command(
     path: Path, pictures: tuple[Path, ...], top_k: int, min_score: float, draw: Path | None, as_json: bool
 ) -> None:
-    """Print a model folder's predictions, one line of JSON a picture.
+    """Print a model folder's predictions, one line of JSON per picture.
 
     With several pictures, or --json, each line also names its picture.
     """

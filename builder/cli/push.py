@@ -6,27 +6,30 @@ from pathlib import Path
 
 import click
 
-from torchcrate.builder.cli import console, matrix, options
+from torchcrate.builder import ownership
+from torchcrate.builder.cli import console, inspection_table, matrix, options
 from torchcrate.builder.errors import InputError
+from torchcrate.builder.image import save
 from torchcrate.builder.progress import human_size
-from torchcrate.builder.reference import Reference
+from torchcrate.builder.reference import parse_given
+from torchcrate.builder.registry import inspection
+from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings import Settings
+from torchcrate.builder.workflows import report
+from torchcrate.builder.workflows.export import inputs_of
+from torchcrate.builder.workflows.push import push_image, registry_of, save_image
 
 
 @options.command(*options.PUSH)
 def push_command(variants: list[Settings], as_json: bool) -> None:
     """Build if needed, push the verified image, and print it by digest."""
-    from torchcrate.builder.registry.signing import Signer
-    from torchcrate.builder.workflows import report
-    from torchcrate.builder.workflows.push import push, registry_of
-
     if len(variants) > 1:
         # These would fail every variant alike.
         registry_of(variants[0])
-        Signer.of(variants[0].push)
+        Signer.of(variants[0].push.cosign_key)
 
     def push_one(settings: Settings) -> str:
-        pushed = push(settings)
+        pushed = push_image(settings)
         image, transfer = pushed.image, pushed.transfer
         console.say(f"Pushed {image.reference.name} as {' and '.join(pushed.tags)}.", "green")
         if transfer:
@@ -56,14 +59,7 @@ def push_command(variants: list[Settings], as_json: bool) -> None:
 @click.option("--sbom", is_flag=True, help="Print the SBOM that was pushed with the image.")
 def inspect_command(image: str, remote: bool, sbom: bool, variants: list[Settings], as_json: bool) -> None:
     """Show what IMAGE holds and how it was verified, without pulling it."""
-    try:
-        reference = Reference.parse(image.strip())
-    except ValueError as error:
-        raise InputError(f"{image!r} is not an image's name.", str(error)) from error
-
-    from torchcrate.builder.cli import inspection_table
-    from torchcrate.builder.registry import inspection
-
+    reference = parse_given(image)
     found = inspection.inspect(reference, variants[0].push, remote=remote or sbom)
     if not sbom:
         console.result(console.table(inspection_table.rows(found)), inspection_table.details(found), as_json)
@@ -83,13 +79,6 @@ def inspect_command(image: str, remote: bool, sbom: bool, variants: list[Setting
 )
 def save_command(archive: Path | None, variants: list[Settings], as_json: bool) -> None:
     """Build if needed, and write the verified image to an archive."""
-    from torchcrate.builder import ownership
-    from torchcrate.builder.export.types import folder_name
-    from torchcrate.builder.image import save
-    from torchcrate.builder.workflows import image as pipeline
-    from torchcrate.builder.workflows import report
-    from torchcrate.builder.workflows.push import image_to_ship
-
     destination = archive.expanduser() if archive else variants[0].output.out_dir
     is_folder = archive is None or destination.is_dir()
     if len(variants) > 1 and not is_folder:
@@ -99,17 +88,10 @@ def save_command(archive: Path | None, variants: list[Settings], as_json: bool) 
         )
     save.check_destination(destination)
     if not is_folder:
-        ownership.refuse_inputs([destination], ownership.inputs_of(variants[0]), "ARCHIVE")
+        ownership.refuse_inputs([destination], inputs_of(variants[0]), "ARCHIVE")
 
     def save_one(settings: Settings) -> str:
-        pipeline.check_image_settings(settings)
-        exported = pipeline.verified_export(settings)
-        path = destination / f"{folder_name(exported.folder.info)}.tar" if is_folder else destination
-        if is_folder:
-            ownership.refuse_inputs([path], ownership.inputs_of(settings), "ARCHIVE")
-            save.refuse_other_file(path)
-        image = image_to_ship(settings, exported)
-        save.write(image, path)
+        image, path = save_image(settings, destination, is_folder)
         console.say(
             f"Saved {image.reference} ({human_size(path.stat().st_size)}), "
             "for `docker load -i` or `kind load image-archive`.",

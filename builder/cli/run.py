@@ -6,7 +6,11 @@ import signal
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.address import address_options, bind
 from torchcrate.builder.cli.options import IMAGE, command, single
+from torchcrate.builder.image import local_server
 from torchcrate.builder.settings import Settings
+from torchcrate.builder.workflows import report
+from torchcrate.builder.workflows.image import make_image
+from torchcrate.serving.server.listener import url_of
 
 
 @command(*IMAGE)
@@ -16,17 +20,12 @@ def run_command(variants: list[Settings], host: str | None, port: str | None, as
 
     Prints the server's address once it is ready. TORCHCRATE_* variables set its token and limits.
     """
-    from torchcrate.builder.image import local_server
-    from torchcrate.builder.workflows import image as pipeline
-    from torchcrate.builder.workflows import report
-    from torchcrate.serving.server.listener import url_of
-
     settings = single(variants)
     local_server.remove_leftovers()
     _, listener = bind(host, port)
     with listener:  # keeps the port through the build
         address = listener.getsockname()[:2]
-        image = pipeline.image(settings)
+        image = make_image(settings)
     url = url_of(*address)
     with local_server.server_of(image, address, os.environ, settings.image.require_gpu) as server:
         for number in (signal.SIGINT, signal.SIGTERM):

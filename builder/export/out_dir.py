@@ -8,13 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchcrate.builder import cache, ownership, progress
+from torchcrate.builder import cache, ownership, progress, worker
 from torchcrate.builder.errors import InputError, TorchcrateError
 from torchcrate.builder.export import formats
 from torchcrate.builder.export.types import Export, folder_name
-from torchcrate.builder.settings import Settings
+from torchcrate.builder.ownership import Inputs
 from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.naming import model_name
+from torchcrate.serving import runtimes
 from torchcrate.serving.errors import FolderError, ServingError
 from torchcrate.serving.folder import INFO_FILE, ModelFolder
 
@@ -22,47 +24,45 @@ REPORT_FILE = "report.json"
 _OPTION = "OUT_DIR or NAME"
 
 
-def check(settings: Settings) -> None:
+def check(out_dir: Path, model: ModelSettings, inputs: Inputs) -> None:
     """Refuse what is plain before the export."""
-    out_dir = settings.output.out_dir
     nearest = next(path for path in (out_dir, *out_dir.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"OUT_DIR={out_dir}: {nearest} is a file.", "Name a folder.")
     if not os.access(nearest, os.W_OK):
         raise InputError(f"OUT_DIR={out_dir}: this user cannot write in {nearest}.", "Name another folder.")
-    if (artifact := _foreseen_artifact(settings)) and (target := artifact.parent).exists():
+    if (artifact := _foreseen_artifact(out_dir, model)) and (target := artifact.parent).exists():
         with cache.locked(_lock_name(target)):
             # In a folder of ours, what may be replaced depends on the new files.
             if not (record := ownership.Record(target)).hashes and not _opened(target):
-                record.refuse_others([artifact.name, INFO_FILE], ownership.inputs_of(settings), _OPTION)
+                record.refuse_others([artifact.name, INFO_FILE], inputs, _OPTION)
 
 
-def _foreseen_artifact(settings: Settings) -> Path | None:
+def _foreseen_artifact(out_dir: Path, model: ModelSettings) -> Path | None:
     """Without IMAGE_SIZE, only the export tells the folder's name."""
-    model = settings.model
     if not (model.image_size and (model.model or model.name)):
         return None
     stem = f"{model_name(model)}_{model.device}_{size_text(model.image_size)}_{model.batch_size}"
-    extras = [word for word in (model.precision, model.format) if word not in ("fp32", "torchscript")]
-    return settings.output.out_dir / "_".join([stem, *extras]) / (stem + formats.named(model.format).suffix)
+    extras = [word for word in (model.precision, model.format) if word not in ("fp32", runtimes.formats()[0])]
+    return out_dir / "_".join([stem, *extras]) / (stem + formats.named(model.format).suffix)
 
 
 def artifact_path(out_dir: Path, export: Export) -> Path:
     return out_dir / folder_name(export.folder.info) / export.folder.info.file
 
 
-def check_folder(settings: Settings, export: Export) -> None:
+def check_folder(out_dir: Path, export: Export, inputs: Inputs) -> None:
     """Refuse now what `publish` would."""
-    target = artifact_path(settings.output.out_dir, export).parent
+    target = artifact_path(out_dir, export).parent
     with cache.locked(_lock_name(target)):
-        _changes(settings, export, target)
+        _changes(export, target, inputs)
 
 
-def publish(settings: Settings, export: Export, report: Mapping[str, Any]) -> None:
+def publish(out_dir: Path, export: Export, report: Mapping[str, Any], inputs: Inputs) -> None:
     """Other files in the folder stay. It never holds a mix of two models with a `model.json`."""
-    target = artifact_path(settings.output.out_dir, export).parent
+    target = artifact_path(out_dir, export).parent
     with cache.locked(_lock_name(target)):
-        record, changed = _changes(settings, export, target)
+        record, changed = _changes(export, target, inputs)
         target.mkdir(parents=True, exist_ok=True)
         names = [source.name for source in _sources(export)]
         record.adopt(set(names) - {source.name for source in changed})
@@ -70,7 +70,7 @@ def publish(settings: Settings, export: Export, report: Mapping[str, Any]) -> No
             others = [
                 target / name for name in record.hashes.keys() - {*names, REPORT_FILE} if record.owns(name)
             ]
-            needed = ownership.inputs_among(others, ownership.inputs_of(settings))
+            needed = ownership.inputs_among(others, inputs)
             outdated = [file for file in others if file not in needed]
             _replace({*changed, export.folder.path / INFO_FILE}, outdated, record)
         # A report that also tells of the image is worth more than one of the export alone.
@@ -89,13 +89,11 @@ def _sources(export: Export) -> list[Path]:
     return [export.folder.model_file, *export.folder.companions]
 
 
-def _changes(settings: Settings, export: Export, target: Path) -> tuple[ownership.Record, list[Path]]:
+def _changes(export: Export, target: Path, inputs: Inputs) -> tuple[ownership.Record, list[Path]]:
     """The folder's record, and the files to copy. Raises if one would replace a file of the user's."""
     changed = [source for source in _sources(export) if not _same(source, target / source.name)]
     written = {source.name for source in changed} | {REPORT_FILE} | ({INFO_FILE} if changed else set())
-    ownership.refuse_inputs(
-        [target / name for name in sorted(written)], ownership.inputs_of(settings), _OPTION
-    )
+    ownership.refuse_inputs([target / name for name in sorted(written)], inputs, _OPTION)
     record = ownership.Record(target)
     if not record.hashes:
         report = _report_in(target)
@@ -136,8 +134,6 @@ def _report_in(target: Path) -> dict[str, Any]:
 
 def _as_exported(folder: ModelFolder, report: Mapping[str, Any]) -> tuple[Path, ...]:
     """With no record of a folder, its report and its own proof tell whether a file was swapped."""
-    from torchcrate.builder import worker
-
     labels = folder.info.labels
     if report and report.get("labels_key") != (cache.key_of(labels) if labels else None):
         return ()
@@ -156,7 +152,6 @@ def _as_exported(folder: ModelFolder, report: Mapping[str, Any]) -> tuple[Path, 
 
 def passes_self_check(path: Path) -> bool:
     """Runs in a worker."""
-    from torchcrate.serving import runtimes
     from torchcrate.serving.checks import selfcheck
 
     folder = ModelFolder.open(path)

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.image import dockerfile, layer_contents
-from torchcrate.builder.image import final_stage as direct
-from torchcrate.builder.image.base import inspect as probe
-from torchcrate.builder.image.base import selection as base
+from torchcrate.builder.image import dockerfile, final_stage, layer_contents
+from torchcrate.builder.image.base import inspect, selection
 from torchcrate.builder.image.dockerfile import Dockerfile, instructions
 from torchcrate.builder.image.engine import archive, records
 from torchcrate.builder.image.engine.docker_api import Engine
@@ -17,16 +15,16 @@ from torchcrate.builder.image.layers import counted
 from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.plan import Plan, make_plan
 from torchcrate.builder.image.types import Base, Content, Layer, Wheel
-from torchcrate.builder.image.wheels import resolution as wheels
+from torchcrate.builder.image.wheels import resolution
 from torchcrate.builder.image.wheels.cuda import index_default, torch_build
-from torchcrate.builder.image.wheels.indexes import Indexes, Target
-from torchcrate.builder.settings.image import ImageSettings
+from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter
+from torchcrate.builder.settings.image import PYTHONS, ImageSettings
 from torchcrate.serving.folder import ModelFolder
 
 
 @dataclass(frozen=True)
 class Rendered:
-    choice: base.Choice
+    choice: selection.Choice
     plan: Plan
     dockerfile: Dockerfile
 
@@ -40,14 +38,16 @@ class Built:
 
 
 def render(
-    folder: ModelFolder, settings: ImageSettings, choice: base.Choice, engine: Engine | None
+    folder: ModelFolder, settings: ImageSettings, choice: selection.Choice, engine: Engine | None
 ) -> Rendered:
     engine = engine and engine.targeting(settings.platform)
     if engine and (held := engine.find(choice.reference)):
-        install_python = not probe.has_python(engine, held["Id"])
+        install_python = not inspect.has_python(engine, held["Id"])
     else:
         install_python = settings.base_image is not None
-    plan = make_plan(folder, choice, install_python, torch_build(folder.info.device, settings))
+    plan = make_plan(
+        folder, choice, install_python, torch_build(folder.info.device, settings.cuda, settings.platform)
+    )
     return Rendered(choice, plan, dockerfile.render(plan, settings.template))
 
 
@@ -65,7 +65,7 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
                 return engine.build(head.context(), settings.platform, "base", fresh=settings.refresh)
 
         stage_id = _cached_image(engine, [stage_id, head.key], build_stage, settings.refresh)
-    stage = probe.describe(engine, rendered.choice, stage_id)
+    stage = inspect.describe(engine, rendered.choice, stage_id)
     if settings.image_python not in (None, stage.python):
         raise InputError(
             f"IMAGE_PYTHON={settings.image_python}, and the base {stage.name} has Python {stage.python}.",
@@ -74,20 +74,24 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
     return stage
 
 
-def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> wheels.Needs:
+def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> resolution.Needs:
     packages = layer_contents.packages_for(folder.info, settings.platform)
-    variant = torch_build(folder.info.device, settings).variant if "torch" in packages else None
+    variant = (
+        torch_build(folder.info.device, settings.cuda, settings.platform).variant
+        if "torch" in packages
+        else None
+    )
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
-    return wheels.Needs(packages, Target(settings.platform, python), indexes)
+    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes)
 
 
 def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> ImageSettings:
     """A lock file that pins the default CUDA build holds on every machine, whichever torch it has."""
     if not lock or settings.cuda or folder.info.device != "gpu":
         return settings
-    installed = torch_build("gpu", settings).cuda
+    installed = torch_build("gpu", settings.cuda, settings.platform).cuda
     default = settings.model_copy(update={"cuda": index_default()})
-    pinned = any(str(needs_of(folder, default, python)) in lock.runtimes for python in probe.PYTHONS)
+    pinned = any(str(needs_of(folder, default, python)) in lock.runtimes for python in PYTHONS)
     if installed == default.cuda or not pinned:
         return settings
     progress.note(
@@ -101,21 +105,22 @@ def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) 
 def runtime_layers(
     folder: ModelFolder, settings: ImageSettings, lock: Lock | None, stage: tuple[Engine, Base] | None
 ) -> tuple[tuple[Wheel, ...], tuple[Layer, ...]]:
-    needs = needs_of(folder, settings, stage[1].python if stage else base.python_version(settings))
-    chosen = lock.runtime(needs) if lock else wheels.resolve(needs, settings.refresh)
+    needs = needs_of(folder, settings, stage[1].python if stage else settings.base.python_version)
+    chosen = lock.runtime(needs) if lock else resolution.resolve(needs, settings.refresh)
     stage = stage and (stage[0].targeting(settings.platform), stage[1])
     return chosen, layer_contents.write_layers(folder, chosen, needs, stage)
 
 
 def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> Built:
     engine, settings = engine.targeting(settings.platform), under_lock(folder, settings, lock)
-    choice = base.choose(engine, settings, lock.base(settings) if lock else None, settings.refresh)
+    pinned = lock.base(settings.base) if lock else None
+    choice = selection.choose(engine, settings.base, pinned, settings.refresh)
     rendered = render(folder, settings, choice, engine)
     stage = base_stage(engine, rendered, settings)
     chosen, layers = runtime_layers(folder, settings, lock, (engine, stage))
     if below := _base_for_direct_path(engine, rendered, stage, settings):
-        content = direct.assemble(rendered.plan, below, layers)
-        image_id = _cached_image(engine, content.config, lambda: direct.load(engine, content, stage.id))
+        content = final_stage.assemble(rendered.plan, below, layers)
+        image_id = _cached_image(engine, content.config, lambda: final_stage.load(engine, content, stage.id))
         return Built(image_id, stage, chosen, content)
 
     def build_all() -> str:
@@ -134,8 +139,8 @@ def _base_for_direct_path(
     """None where the engine has to build the whole Dockerfile."""
     if settings.builder == "docker":
         return None
-    head, final_stage = rendered.dockerfile.split()
-    if not direct.applies(rendered.plan, final_stage) or not _has_base_stage(head):
+    head, last = rendered.dockerfile.split()
+    if not final_stage.applies(rendered.plan, last) or not _has_base_stage(head):
         reason = "the template's final stage was edited"
     else:
         try:

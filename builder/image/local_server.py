@@ -14,10 +14,9 @@ from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.image.engine import containers
 from torchcrate.builder.image.engine.docker_api import Engine, EngineUnreachable, asking, connect
+from torchcrate.builder.image.metadata import PORT
 from torchcrate.builder.image.types import Image
 from torchcrate.serving.server.config import Config
-
-_PORT = Config().port
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,11 @@ def server_of(
     engine = connect()
     variables = {name: environment[name] for name in Config.variables() if name in environment} | {
         "TORCHCRATE_HOST": "0.0.0.0",
-        "TORCHCRATE_PORT": str(_PORT),
+        "TORCHCRATE_PORT": str(PORT),
         "TORCHCRATE_LOG_FORMAT": "json",
         "TORCHCRATE_DEVICE": "gpu" if require_gpu else environment.get("TORCHCRATE_DEVICE") or "auto",
     }
-    options = {"environment": variables, "ports": {f"{_PORT}/tcp": address}}
+    options = {"environment": variables, "ports": {f"{PORT}/tcp": address}}
     gpus = engine.gpu_requests() if image.export.folder.info.device == "gpu" else []
     with ExitStack() as stack:
         try:

@@ -12,14 +12,14 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.base.selection import Choice
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels import resolution
-from torchcrate.builder.settings.image import ImageSettings
+from torchcrate.builder.settings.image import BaseSpec
 from torchcrate.builder.text import read_text
 
 _FORMAT_VERSION = 1
 
 
-def base_key(settings: ImageSettings) -> str:
-    return f"{settings.platform} {settings.base_image or 'default'}"
+def base_key(spec: BaseSpec) -> str:
+    return f"{spec.platform} {spec.base_image or 'default'}"
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Lock:
         data = {"format_version": _FORMAT_VERSION, **asdict(self)}
         cache.write_atomically(path, json.dumps(data, indent=1, sort_keys=True) + "\n")
 
-    def base(self, settings: ImageSettings) -> Choice:
-        if (key := base_key(settings)) not in self.bases:
+    def base(self, spec: BaseSpec) -> Choice:
+        if (key := base_key(spec)) not in self.bases:
             raise _uncovered(f"base for {key}")
         return self.bases[key]
 

@@ -3,7 +3,6 @@
 import json
 import os
 import tarfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from torchcrate.builder import cache, ownership, progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.engine import docker_api
 from torchcrate.builder.image.engine.archive import docker_archive
+from torchcrate.builder.image.layers import counted
 from torchcrate.builder.image.metadata import MODEL_LABEL
 from torchcrate.builder.image.types import Image
 
@@ -51,23 +51,17 @@ def _is_our_archive(path: Path) -> bool:
 def write(image: Image, path: Path) -> None:
     """The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    size = sum(layer.size for layer in image.content.layers) if image.content else image.size
+    name = str(image.reference)
+    pieces = docker_archive(image.content, [name]) if image.content else docker_api.connect().save(name)
     partial = path.with_name(f".{path.name}.partial")
     with cache.locked(f"save-{cache.key_of(path.resolve())}"):
         try:
             partial.unlink(missing_ok=True)
-            cache.require_space(path.parent, size, "the archive", "or give ARCHIVE a path on a larger disk")
-            with progress.step(f"Writing {path}", size) as step, partial.open("wb") as file:
-                for piece in _pieces(image):
-                    step.advance(file.write(piece))
+            cache.require_space(
+                path.parent, image.size, "the archive", "or give ARCHIVE a path on a larger disk"
+            )
+            with progress.step(f"Writing {path}", image.size) as step, partial.open("wb") as file:
+                file.writelines(counted(pieces, step))
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def _pieces(image: Image) -> Iterable[bytes]:
-    if image.content:
-        yield from docker_archive(image.content, [str(image.reference)])
-        return
-    with docker_api.asking(f"save {image.reference}"):
-        yield from docker_api.connect().client.api.get_image(str(image.reference))

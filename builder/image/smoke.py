@@ -52,9 +52,7 @@ def smoke_test(engine: Engine, image_id: str, device: Target, reuse: bool = Fals
 
 def _verdict(outcome: containers.Outcome) -> SmokeResult:
     try:
-        said = json.loads(outcome.stdout.splitlines()[-1])
-        # The image may come from a later release, with more to say.
-        result = SmokeResult(**{k: v for k, v in said.items() if k in SmokeResult.__dataclass_fields__})
+        result = SmokeResult.from_json(json.loads(outcome.stdout.splitlines()[-1]))
         if result.passed == (outcome.status == 0):
             return result
     except (IndexError, ValueError, TypeError, AttributeError):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.reference import Reference
@@ -66,6 +66,11 @@ class SmokeResult:
     prediction: dict[str, Any] | None = None
     reason: str = ""  # why it failed
     no_gpu_reason: str = ""  # why a gpu image ran on the CPU
+
+    @classmethod
+    def from_json(cls, said: dict[str, Any]) -> Self:
+        """The image may come from a later release, with more to say."""
+        return cls(**{name: value for name, value in said.items() if name in cls.__dataclass_fields__})
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import Self
 from torchcrate.builder import process
 from torchcrate.builder.errors import InputError, StepError, did_you_mean
 from torchcrate.builder.kubernetes.workload import Object
-from torchcrate.builder.settings.deploy import DeploySettings
 
 _ACCESS_REMEDY = "Check that the cluster is running, that you are logged in, and that your role allows this."
 
@@ -26,7 +25,7 @@ class Cluster:
         return f"namespace {self.namespace} of context {self.context}"
 
     @classmethod
-    def choose(cls, settings: DeploySettings) -> Self:
+    def choose(cls, context: str | None = None, namespace: str | None = None) -> Self:
         """Reads the kubeconfig; contacts no cluster."""
         if not shutil.which("kubectl"):
             raise StepError(
@@ -41,7 +40,7 @@ class Cluster:
         )
         config = json.loads(shown.stdout)
         contexts = {item["name"]: item.get("context") or {} for item in config.get("contexts") or []}
-        name = settings.kube_context or config.get("current-context")
+        name = context or config.get("current-context")
         if name not in contexts:
             raise InputError(
                 f"kubectl has no context called {name}." if name else "kubectl has no current context.",
@@ -49,7 +48,7 @@ class Cluster:
                 if contexts
                 else "Log in to a cluster, or set KUBECONFIG to its configuration file.",
             )
-        return cls(name, settings.namespace or contexts[name].get("namespace") or "default")
+        return cls(name, namespace or contexts[name].get("namespace") or "default")
 
     def command(self, *arguments: str) -> str:
         """For the user to type."""

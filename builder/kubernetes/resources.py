@@ -14,7 +14,7 @@ _MIB = 1 << 20
 _CUDA_CONTEXT = 1536 * _MIB
 # The file as it is read, the loaded weights, and their optimised copy.
 _WEIGHT_COPIES = 3
-_BYTES_A_PIXEL = {"cpu": 1024, "gpu": 64}
+_BYTES_PER_PIXEL = {"cpu": 1024, "gpu": 64}
 # The server sizes its thread pools by the limit; without one it would take all of the node's cores.
 _CPU_LIMIT = "4"
 
@@ -39,7 +39,7 @@ def _working_memory(workload: Workload) -> int:
     facts = workload.facts
     runtime = runtimes.for_format(facts.format, facts.runtime).base_memory
     pixels = max(math.prod(facts.recipe.size), tasks.named(facts.task).min_working_pixels)
-    batch = facts.batch_size * pixels * _BYTES_A_PIXEL["gpu" if workload.gpus else "cpu"]
+    batch = facts.batch_size * pixels * _BYTES_PER_PIXEL["gpu" if workload.gpus else "cpu"]
     # The model makes its outputs even for clients that have left, whom the budget no longer counts.
     batch += facts.batch_size * (facts.output_bytes or 0)
     return runtime + (_CUDA_CONTEXT if workload.gpus else 0) + _WEIGHT_COPIES * facts.file_size + batch

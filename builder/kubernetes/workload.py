@@ -23,7 +23,7 @@ class Workload:
     weights_known: bool = True  # False where `facts` come from an export that the image may not hold
 
     def __post_init__(self) -> None:
-        check_gpus(self.facts.device, self.settings)
+        check_gpus(self.facts.device, self.settings.gpus)
         if self.settings.kserve:
             check_for_kserve(self.name, self.settings.namespace)
 
@@ -37,10 +37,10 @@ class Workload:
         return int(not self.gpus) if self.settings.max_surge is None else self.settings.max_surge
 
 
-def check_gpus(device: str, settings: DeploySettings) -> None:
-    if device == "cpu" and settings.gpus:
+def check_gpus(device: str, gpus: int | None) -> None:
+    if device == "cpu" and gpus:
         raise InputError(
-            f"GPUS={settings.gpus} would reserve what a cpu image cannot use.",
+            f"GPUS={gpus} would reserve what a cpu image cannot use.",
             "Leave GPUS out, or build with DEVICE=gpu.",
         )
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import TorchcrateError
-from torchcrate.builder.export.cached import export_model
-from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.measure.axes import in_format
 from torchcrate.builder.measure.running import Lap, Subject
 from torchcrate.builder.measure.timing import Effort, Timing
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.workflows.export import pinned_revisions, ungated_export
 from torchcrate.serving import cpus, runtimes
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder
@@ -47,11 +46,6 @@ class Bench:
     left_out: dict[str, str]
 
 
-def pinned_revisions(settings: Settings) -> Mapping[str, str]:
-    lock = Lock.read(settings.output.lock_file)
-    return lock.weights if lock else {}
-
-
 def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
     """Warm them all in one worker, and time them in turns."""
     laps: dict[str, Lap] = worker.call(f"{RUNNING}:race", subjects, effort)
@@ -60,10 +54,10 @@ def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
 
 def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None) -> Bench:
     """A failure in the first format is raised, as it is most likely the model's; later ones are reported."""
-    revisions = pinned_revisions(settings)
+    revisions = pinned_revisions(settings.output.lock_file)
     base = in_format(settings, formats[0])
-    first = export_model(base.model, revisions).folder
-    subjects, left_out = _saved(settings, formats, first, revisions)
+    first = ungated_export(base).folder
+    subjects, left_out = _saved(settings, formats, first)
     subjects = {"eager": Subject(first, eager=base.model, revisions=dict(revisions)), **subjects}
     memory: dict[str, tuple[int, int | None]] = {}
     for name, subject in subjects.items():
@@ -88,7 +82,7 @@ def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None
 
 
 def _saved(
-    settings: Settings, formats: Sequence[str], first: ModelFolder, revisions: Mapping[str, str]
+    settings: Settings, formats: Sequence[str], first: ModelFolder
 ) -> tuple[dict[str, Subject], dict[str, str]]:
     """Each file as it is, and each format as the server runs it; and why the rest cannot be had."""
     subjects: dict[str, Subject] = {}
@@ -96,7 +90,7 @@ def _saved(
 
     def export(name: str, wanted: Settings) -> ModelFolder | None:
         try:
-            return export_model(wanted.model, revisions).folder
+            return ungated_export(wanted).folder
         except TorchcrateError as error:
             left_out[name] = " ".join(error.problem.split())
             return None

@@ -30,7 +30,7 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     url: str
     host: str
     port: int
@@ -86,31 +86,31 @@ class Load:
     failures: dict[str, int]
 
 
-def require_answer(target: Target, body: bytes) -> bytes:
+def require_answer(endpoint: Endpoint, body: bytes) -> bytes:
     """One request, so that a wrong address, token or picture is named rather than timed."""
     try:
-        with closing(target.connect()) as connection:
-            status, answer = target.post(connection, body)
+        with closing(endpoint.connect()) as connection:
+            status, answer = endpoint.post(connection, body)
     except _BROKEN as error:
         raise StepError(
-            f"{target.url} does not answer: {error!r}.",
+            f"{endpoint.url} does not answer: {error!r}.",
             "Check the address, and start the server with `torchcrate serve` or `torchcrate run`.",
         ) from error
     if status != 200:
         said = " ".join(answer[:300].decode(errors="replace").split())
         remedy = _REMEDIES.get(status, "Check the address and the picture.")
-        raise StepError(f"{target.url} answers {status}: {said}", remedy)
+        raise StepError(f"{endpoint.url} answers {status}: {said}", remedy)
     return answer
 
 
 def run(
-    target: Target,
+    endpoint: Endpoint,
     body: bytes,
     clients: int,
     seconds: float,
     is_right: Callable[[bytes], bool] = lambda answer: True,
 ) -> Load:
-    """Send for `seconds`, and at least once a client. Requests then in flight finish, and count."""
+    """Send for `seconds`, and at least once per client. Requests then in flight finish, and count."""
     latencies: list[float] = []
     failures: list[str] = []
     stop = threading.Event()
@@ -118,7 +118,7 @@ def run(
     def ask(connection: http.client.HTTPConnection) -> str | None:
         sent = time.perf_counter()
         try:
-            status, answer = target.post(connection, body)
+            status, answer = endpoint.post(connection, body)
         except _BROKEN as error:
             connection.close()  # the next request opens it again
             return type(error).__name__
@@ -131,7 +131,7 @@ def run(
         return None
 
     def client() -> None:
-        with closing(target.connect()) as connection:
+        with closing(endpoint.connect()) as connection:
             while True:
                 if failure := ask(connection):
                     failures.append(failure)
@@ -139,7 +139,7 @@ def run(
                 if stop.is_set() or not seconds:
                     return
 
-    threads = [threading.Thread(target=client, daemon=True) for _ in range(clients)]
+    threads = [threading.Thread(endpoint=client, daemon=True) for _ in range(clients)]
     started = time.perf_counter()
     try:
         for thread in threads:

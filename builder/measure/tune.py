@@ -1,4 +1,4 @@
-"""The batch size, precision and format with the most images a second under a latency limit."""
+"""The batch size, precision and format with the most images per second under a latency limit."""
 
 import json
 import shlex
@@ -9,19 +9,18 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from torchcrate.builder import ownership, progress, worker
+from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import StepError, TorchcrateError
 from torchcrate.builder.export import out_dir
-from torchcrate.builder.export.cached import export_model
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.measure import axes, findings
-from torchcrate.builder.measure.bench import RUNNING, pinned_revisions
+from torchcrate.builder.measure.bench import RUNNING
 from torchcrate.builder.measure.running import OUT_OF_MEMORY, is_out_of_memory
 from torchcrate.builder.measure.timing import Effort, Timing
 from torchcrate.builder.process import redact
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
-from torchcrate.builder.workflows import image
+from torchcrate.builder.workflows.export import check_out_dir, inputs_of, publish_export, ungated_export
 from torchcrate.serving import runtimes
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder
@@ -64,32 +63,30 @@ class Tuning:
 
 
 def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None = None) -> Tuning:
-    out_dir.check(settings)
-    revisions = pinned_revisions(settings)
+    check_out_dir(settings)
 
     def variant(format: str, precision: str, batch_size: int = 1) -> Settings:
         return axes.in_format(settings, format, precision=precision, batch_size=batch_size)
 
     # The plainest export. If this fails, the fault is the model's, and no sweep would help.
     first = min(space.formats or axes.FORMATS, key=axes.FORMATS.index)
-    plain = export_model(variant(first, "fp32").model, revisions)
+    plain = ungated_export(variant(first, "fp32"))
     on_gpu = plain.report["device"] == "cuda"
     if plain.folder.info.device == "gpu" and not on_gpu:
         progress.warn("No GPU can be used here. This tunes for the CPU, and says nothing about a GPU.")
     effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
     sizes = sorted(space.batch_sizes) or [2**power for power in range(8 if on_gpu else 5)]
     info = plain.folder.info
-    findings.check(
-        settings.output.out_dir, info.name, size_text(info.recipe.size), ownership.inputs_of(settings)
-    )
+    findings.check(settings.output.out_dir, info.name, size_text(info.recipe.size), inputs_of(settings))
     # Any trial may win, and a refusal then would waste the sweep.
     for pair, size in product(_pairs(space, on_gpu), sizes):
-        out_dir.check(axes.in_format(variant(*pair, size), pair[0], image_size=info.recipe.size))
+        check_out_dir(axes.in_format(variant(*pair, size), pair[0], image_size=info.recipe.size))
     trials: list[Trial] = []
     for format, precision in _pairs(space, on_gpu):
         wanted = [Trial(format, precision, size) for size in sizes]
         try:
-            folder = export_model(variant(format, precision).model, revisions).folder
+            is_plain = (format, precision) == (first, "fp32")
+            folder = (plain if is_plain else ungated_export(variant(format, precision))).folder
         except TorchcrateError as error:
             trials += [replace(trial, dropped=_reason(error)) for trial in wanted]
         else:
@@ -97,7 +94,7 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
 
     def verify(trial: Trial) -> Export:
         with progress.step(f"Verifying {trial.format}, {trial.precision}, batch {trial.batch_size}"):
-            return image.export(variant(trial.format, trial.precision, trial.batch_size))
+            return publish_export(variant(trial.format, trial.precision, trial.batch_size))
 
     trials, winner = choose(trials, limit_ms, verify)
     tuning = Tuning(info.name, size_text(info.recipe.size), plain.report["device_name"], limit_ms, trials)

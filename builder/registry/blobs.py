@@ -84,7 +84,7 @@ def put(
                 raise failures.transient(response, f"{repository.registry.host} lost a part of {what}.")
         except failures.TransientError:
             # A time limit shows as a dropped connection, a gateway's error or a forgotten upload.
-            repository.registry.line.stop_sharing()
+            repository.registry.uploads.stop_sharing()
             raise
         return repository.checked(response, f"upload {what}")
 
@@ -110,7 +110,7 @@ def put(
 
     def attempt_in_turn() -> None:
         # The wait comes before the upload starts, and the registry's clock with it.
-        with repository.registry.line.turn():
+        with repository.registry.uploads.turn():
             _stop_if(repository.registry.cancelled)
             attempt()
 

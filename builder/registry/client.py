@@ -14,7 +14,6 @@ from torchcrate.builder.registry import failures, oci
 from torchcrate.builder.registry.auth import Authenticator, Scopes
 from torchcrate.builder.registry.credentials import canonical_host
 from torchcrate.builder.registry.failures import RegistryError
-from torchcrate.builder.registry.line import Line
 from torchcrate.builder.registry.oci import Blob, Manifest
 from torchcrate.builder.registry.transport import (
     NOT_CONNECTED,
@@ -24,6 +23,7 @@ from torchcrate.builder.registry.transport import (
     location,
     origin,
 )
+from torchcrate.builder.registry.upload_turns import UploadTurns
 from torchcrate.builder.settings.push import PushSettings
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Registry:
         self.transport = transport
         self.auth = Authenticator(transport, repository)
         self.cancelled = Event()
-        self.line = Line()
+        self.uploads = UploadTurns()
 
     def greet(self) -> None:
         def ping() -> httpx.Response:
@@ -248,7 +248,7 @@ def full_name(reference: Reference) -> str:
 @contextmanager
 def connect(reference: Reference, settings: PushSettings, *, writing: bool = False) -> Iterator[Repository]:
     host, _, path = full_name(reference).partition("/")
-    with closing(Transport(host, settings)) as transport:
+    with closing(Transport(host, settings.registry_ca, settings.plain_http)) as transport:
         registry = Registry(transport, path, settings)
         try:
             registry.greet()

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from docker.errors import DockerException
 
@@ -40,10 +39,6 @@ def _auth_config(login: Login | None) -> dict[str, str]:
     return {"username": login.user, "password": login.secret}
 
 
-def _failure(event: dict[str, Any]) -> str:
-    return str((event.get("errorDetail") or {}).get("message") or event.get("error") or "")
-
-
 def _push(repository: Repository, image: Image, tag: str) -> None:
     auth = repository.registry.auth
     login = auth.login and credentials.find(repository.registry.host, repository.path)
@@ -54,7 +49,7 @@ def _push(repository: Repository, image: Image, tag: str) -> None:
         with docker_api.asking(f"push {name}"):
             events = api.push(name, tag, stream=True, decode=True, auth_config=_auth_config(login))
             # Failures arrive as events, under HTTP 200.
-            said = next(filter(None, map(_failure, events)), "")
+            said = next(filter(None, map(docker_api.failure_in, events)), "")
     finally:
         if tag != image.reference.tag:
             with suppress(DockerException, OSError):

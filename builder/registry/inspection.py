@@ -9,8 +9,7 @@ from torchcrate.builder.image import smoke
 from torchcrate.builder.image.engine import docker_api
 from torchcrate.builder.image.types import SmokeResult
 from torchcrate.builder.reference import Reference
-from torchcrate.builder.registry import client, referrers, sbom
-from torchcrate.builder.registry import verification_report as verification
+from torchcrate.builder.registry import client, referrers, sbom, verification_report
 from torchcrate.builder.registry.client import Repository
 from torchcrate.builder.registry.failures import RegistryError
 from torchcrate.builder.registry.oci import Blob, Manifest
@@ -138,12 +137,11 @@ def _with_documents(repository: Repository, found: Inspection) -> Inspection:
         return [document for document in read if document]
 
     with repository.expecting("a verification report"):
-        reports = [item for item in documents(verification.MEDIA_TYPE) if item["image"] == found.digest]
-        report = verification.strongest(reports)
-        verdict = None
-        if report:
-            known = SmokeResult.__dataclass_fields__
-            verdict = SmokeResult(**{name: value for name, value in report["smoke"].items() if name in known})
+        reports = [
+            item for item in documents(verification_report.MEDIA_TYPE) if item["image"] == found.digest
+        ]
+        report = verification_report.strongest(reports)
+        verdict = SmokeResult.from_json(report["smoke"]) if report else None
     return replace(
         found,
         smoke=verdict,

@@ -21,7 +21,6 @@ from torchcrate.builder.registry.failures import RegistryError
 from torchcrate.builder.registry.oci import Manifest
 from torchcrate.builder.registry.referrers import Attachment
 from torchcrate.builder.registry.signing import Signer
-from torchcrate.builder.settings.push import PushSettings
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,9 @@ def content_tag(image: Image) -> str:
     return f"{default_tag(image.export.folder.info)}-{image_id.removeprefix('sha256:')[:12]}"
 
 
-def direct_content(image: Image, settings: PushSettings) -> Content | None:
+def direct_content(image: Image, push_with: str) -> Content | None:
     """The layers to upload, or None where the engine does the uploading."""
-    return None if settings.push_with == "engine" else image.content
+    return None if push_with == "engine" else image.content
 
 
 def publish(image: Image, repository: Repository, signer: Signer | None = None) -> Pushed:
@@ -54,7 +53,7 @@ def publish(image: Image, repository: Repository, signer: Signer | None = None) 
     settings = repository.registry.settings
     lasting_tag = content_tag(image)
     tag = image.reference.tag or lasting_tag
-    if content := direct_content(image, settings):
+    if content := direct_content(image, settings.push_with):
         manifest, transfer = upload.upload(repository, content, lasting_tag, [tag])
     else:
         manifest, transfer = engine_push.upload(repository, image, lasting_tag), None

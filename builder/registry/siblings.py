@@ -25,7 +25,7 @@ _INDEX_ENTRY = oci.artifact_manifest("application/vnd.torchcrate.index.v1")
 
 # The search must cost far less than the upload that it may save.
 _MOST_IMAGES = 100
-_MOST_IMAGES_A_REPOSITORY = 8
+_MOST_IMAGES_PER_REPOSITORY = 8
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _images(repository: Repository) -> Iterator[dict[str, Copy]]:
     for path in _repositories(repository):
         sibling = repository.sibling(path)
         with suppress(RegistryError):
-            tags = _varied(sibling.tags())[:_MOST_IMAGES_A_REPOSITORY]
+            tags = _varied(sibling.tags())[:_MOST_IMAGES_PER_REPOSITORY]
             ours = False
             for number, tag in enumerate(tags):
                 layers = layers_of(sibling, tag)

@@ -11,7 +11,6 @@ from torchcrate.builder import process, progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.registry import transport
 from torchcrate.builder.registry.client import Repository
-from torchcrate.builder.settings.push import PushSettings
 
 
 @dataclass(frozen=True)
@@ -21,9 +20,9 @@ class Signer:
     env: dict[str, str] = field(repr=False)
 
     @classmethod
-    def of(cls, settings: PushSettings) -> Self | None:
+    def of(cls, key: str | None) -> Self | None:
         """Proves that the key can be read and unlocked."""
-        if not (key := settings.cosign_key):
+        if not key:
             return None
         env = {}
         if "PRIVATE KEY-----" in key:
@@ -96,7 +95,7 @@ def _access(repository: Repository, folder: Path) -> tuple[list[str], dict[str, 
     """Flags and variables that give cosign the push's own login and trust, with no secret among them."""
     registry = repository.registry
     flags = ["--allow-http-registry"] if registry.transport.url.scheme == "http" else []
-    if authorities := transport.authorities(registry.host, registry.settings):
+    if authorities := transport.authorities(registry.host, registry.settings.registry_ca):
         (bundle := folder / "ca.pem").write_bytes(b"\n".join(file.read_bytes() for file in authorities))
         flags.append(f"--registry-cacert={bundle}")
     for file in transport.certificate_files(registry.host, "*.cert")[-1:]:

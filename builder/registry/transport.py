@@ -14,7 +14,6 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.progress import log
 from torchcrate.builder.reference import DOCKER_HUB
 from torchcrate.builder.registry.failures import RegistryError, TransientError, printable
-from torchcrate.builder.settings.push import PushSettings
 
 # A function, so that the body can be sent again.
 Body = bytes | Callable[[], Iterable[bytes]] | None
@@ -58,11 +57,11 @@ def certificate_files(host: str, pattern: str) -> list[Path]:
     return [file for folder in folders if os.access(folder, os.R_OK) for file in sorted(folder.glob(pattern))]
 
 
-def authorities(host: str, settings: PushSettings) -> list[Path]:
-    return [*certificate_files(host, "*.crt"), *filter(None, [settings.registry_ca])]
+def authorities(host: str, registry_ca: Path | None) -> list[Path]:
+    return [*certificate_files(host, "*.crt"), *filter(None, [registry_ca])]
 
 
-def _tls(host: str, settings: PushSettings) -> ssl.SSLContext:
+def _tls(host: str, registry_ca: Path | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     # Python 3.13 would refuse home-made authorities that the engines accept.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -70,7 +69,7 @@ def _tls(host: str, settings: PushSettings) -> ssl.SSLContext:
         context.load_verify_locations(certifi.where())
     file = None
     try:
-        for file in authorities(host, settings):
+        for file in authorities(host, registry_ca):
             context.load_verify_locations(file)
         for file in certificate_files(host, "*.cert"):
             context.load_cert_chain(file, file.with_suffix(".key"), password="")
@@ -83,15 +82,15 @@ def _tls(host: str, settings: PushSettings) -> ssl.SSLContext:
 
 
 class Transport:
-    def __init__(self, host: str, settings: PushSettings) -> None:
+    def __init__(self, host: str, registry_ca: Path | None, plain_http: bool) -> None:
         self.host = host
-        self._plain_http = settings.plain_http
+        self._plain_http = plain_http
         try:
             self.url = address(f"https://{'registry-1.docker.io' if host == DOCKER_HUB else host}")
         except ValueError as error:
             raise InputError(f"{host} is not an address: {error}.", "Give host[:port].") from error
         self._on_loopback = is_loopback(self.url.host)
-        tls = _tls(host, settings)
+        tls = _tls(host, registry_ca)
         try:
             self._client = httpx.Client(verify=tls, trust_env=not self._on_loopback)
         except (ValueError, ImportError, httpx.InvalidURL):

@@ -88,14 +88,14 @@ class DeploySettings(Group):
         1, description="How many pods; with an autoscaler, the fewest."
     )
     gpus: Annotated[int, whole(0, 64)] | None = Field(
-        None, description="GPUs a pod; by default 1 for a gpu image. 0 runs it on the CPU."
+        None, description="GPUs per pod; by default 1 for a gpu image. 0 runs it on the CPU."
     )
     cpu: Cores | None = Field(
-        None, description="Cores a pod, as both request and limit.", json_schema_extra=PREFIXED
+        None, description="Cores per pod, as both request and limit.", json_schema_extra=PREFIXED
     )
     memory: Memory | None = Field(
         None,
-        description="Memory a pod, as both request and limit; by default estimated from the model.",
+        description="Memory per pod, as both request and limit; by default estimated from the model.",
         json_schema_extra=PREFIXED,
     )
     max_surge: Annotated[int | str, BeforeValidator(_surge)] | None = Field(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.constructor import SafeConstructor
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.nesting import MAX_DEPTH, written_size
@@ -30,14 +31,14 @@ def refuse_oversized(what: str, size: float) -> None:
 
 def read_settings_file(path: Path) -> dict[str, Any]:
     """Scalars stay text, as from a flag: YAML alone would read `tag: 1.10` as 1.1 and `010` as 8."""
-    loader = None
     try:
-        loader = yaml.SafeLoader(read_text(path, MAX_FILE_BYTES))
-        document = loader.get_single_node()
+        document = yaml.compose(read_text(path, MAX_FILE_BYTES), yaml.SafeLoader)
         if document is None:
             return {}
         if not isinstance(document, yaml.MappingNode):
-            raise InputError(f"{path} is not a list of settings.", "Write one a line, as `model: resnet50`.")
+            raise InputError(
+                f"{path} is not a list of settings.", "Write one per line, as `model: resnet50`."
+            )
         refuse_oversized(str(path), written_size(document, _content))
         values: dict[str, Any] = {}
         for key, node in document.value:
@@ -47,16 +48,13 @@ def read_settings_file(path: Path) -> dict[str, Any]:
                 )
             # A factory's arguments are the one place where numbers must be numbers.
             typed = name.lower().replace("-", "_").endswith("_args") and isinstance(node, yaml.MappingNode)
-            values[name] = loader.construct_object(node, deep=True) if typed else _as_text(node)
+            values[name] = SafeConstructor().construct_object(node, deep=True) if typed else _as_text(node)
         return values
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         said = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise InputError(
-            f"{path} is not valid YAML: {said}", "Write one setting a line, indented with spaces, not tabs."
+            f"{path} is not valid YAML: {said}", "Write one setting per line, indented with spaces, not tabs."
         ) from error
-    finally:
-        if loader:
-            loader.dispose()
 
 
 def _content(item: Any) -> Any:

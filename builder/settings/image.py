@@ -1,5 +1,7 @@
 """Settings that decide what surrounds the model in the image, and what the image is called."""
 
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +19,9 @@ from torchcrate.builder.settings.fields import (
     matching,
 )
 
-ImageName = Annotated[str, BeforeValidator(lambda value: reference.checked(str(value).strip()))]
+PYTHONS = ("3.11", "3.12", "3.13")
+
+ImageName = Annotated[str, BeforeValidator(lambda value: str(reference.Reference.parse(str(value).strip())))]
 RegistryPrefix = Annotated[str, BeforeValidator(lambda value: reference.prefix(str(value).strip()))]
 Tag = Annotated[
     str, matching(reference.TAG, "Give up to 128 letters, digits, '_', '.' and '-', not starting with . or -")
@@ -37,11 +41,29 @@ class OutputSettings(Group):
     )
 
 
+@dataclass(frozen=True)
+class BaseSpec:
+    """The settings that choose the base."""
+
+    base_image: str | None
+    image_python: str | None
+    platform: str
+
+    @property
+    def python_version(self) -> str:
+        """This Python's version by default, so that the host and the image share their wheels."""
+        return self.image_python or f"{sys.version_info.major}.{sys.version_info.minor}"
+
+    @property
+    def name(self) -> str:
+        return self.base_image or f"python:{self.python_version}-slim"
+
+
 class ImageSettings(Group):
     registry: RegistryPrefix | None = Field(None, description="Such as ghcr.io/team.")
     tag: Tag | None = Field(None, description="By default <device>-<size>-<batch>, such as gpu-224-1.")
     base_image: ImageName | None = Field(None, description="By default the official slim Python image.")
-    image_python: Annotated[str, choice("3.11", "3.12", "3.13")] | None = Field(
+    image_python: Annotated[str, choice(*PYTHONS)] | None = Field(
         None, description="The base's Python version; by default the one that runs torchcrate."
     )
     template: ExistingFile | None = Field(None, description="Your own copy of Dockerfile.template.")
@@ -63,3 +85,7 @@ class ImageSettings(Group):
         description="Choose the base and the wheels anew, rather than as before.",
         json_schema_extra=PREFIXED,
     )
+
+    @property
+    def base(self) -> BaseSpec:
+        return BaseSpec(self.base_image, self.image_python, self.platform)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -58,7 +59,7 @@ def fields_of(group: str) -> dict[str, FieldInfo]:
 def resolve(
     groups: Iterable[str], flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
 ) -> list[Settings]:
-    """One `Settings` a variant. Only `groups` are read; the others keep their defaults."""
+    """One `Settings` per variant. Only `groups` are read; the others keep their defaults."""
     groups = list(groups)
     in_file = _from_file(file) if file else {}
     given: dict[str, Given] = {}
@@ -93,9 +94,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> Settings:
 
 
 def _trimmed(given: Given) -> Given:
-    return (
-        Given(given.value.strip(), given.origin, given.from_file) if isinstance(given.value, str) else given
-    )
+    return replace(given, value=given.value.strip()) if isinstance(given.value, str) else given
 
 
 def _from_environment(key: str, info: FieldInfo, environment: Mapping[str, str]) -> Iterator[Given]:
@@ -153,20 +152,13 @@ def _combinations(given: dict[str, Given]) -> Iterator[dict[str, Given]]:
 def _alternatives(key: str, given: Given) -> list[Given]:
     values = given.value
     if isinstance(values, str):
-        # A comma may also be part of a file's path.
-        is_path = key == "model" and "," in values and _exists(values.rsplit(":", 1)[0])
+        # A comma may also be part of a file's path. Unlike Path.is_file, this takes a name of any length.
+        is_path = key == "model" and "," in values and os.path.isfile(values.rsplit(":", 1)[0])  # noqa: PTH113
         values = [values] if is_path else [part for part in values.split(",") if part.strip()]
     if not isinstance(values, list) or not values:
         return [given]
-    alternatives = (_trimmed(Given(value, given.origin, given.from_file)) for value in values)
+    alternatives = (_trimmed(replace(given, value=value)) for value in values)
     return list({repr(each.value): each for each in alternatives}.values())
-
-
-def _exists(path: str) -> bool:
-    try:
-        return Path(path).is_file()
-    except OSError:
-        return False
 
 
 def _validated(groups: Iterable[str], given: dict[str, Given]) -> Settings:

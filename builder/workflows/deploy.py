@@ -1,31 +1,53 @@
-"""From settings to the image that is to run: a named one, or the one that the settings build."""
+"""From settings to pods, which run a named image or the one that the settings build."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, TorchcrateError
 from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.kubernetes import manifests, release
+from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import check_for_kserve, object_name
-from torchcrate.builder.kubernetes.workload import Workload, check_gpus
+from torchcrate.builder.kubernetes.workload import Object, Workload, check_gpus, warn_of_surprises
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.registry import inspection
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.sources.naming import model_name
-from torchcrate.builder.workflows import image as pipeline
 from torchcrate.builder.workflows import push, report
+from torchcrate.builder.workflows.export import verified_export
 
 
-@dataclass(frozen=True)
-class Target:
-    workload: Workload
-    details: dict[str, Any]  # for --json
+def manifests_of(settings: Settings) -> tuple[list[Object], dict[str, Any]]:
+    """The objects, and the details for --json. Nothing is pushed."""
+    workload, details = resolve(settings, may_push=False)
+    return manifests.objects(workload), details
+
+
+def choose_cluster(settings: Settings) -> Cluster:
+    check(settings)
+    return Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
+
+
+def deploy(settings: Settings, cluster: Cluster) -> dict[str, Any]:
+    """Push if needed, roll out, and give the details for --json."""
+    if settings.model.model:
+        release.check(cluster, name_of(settings), settings.deploy)
+    workload, details = resolve(settings, may_push=True)
+    return details | asdict(cluster) | {"ready": release.deploy(cluster, workload)}
+
+
+def undeploy(settings: Settings) -> tuple[Cluster, str, list[str]]:
+    """The cluster, the objects' name, and those that were removed."""
+    name = name_of(settings)
+    cluster = Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
+    return cluster, name, release.undeploy(cluster, name)
 
 
 def check(settings: Settings) -> None:
     """Refuse what cannot work, before anything slow."""
     if settings.model.model:
-        check_gpus(settings.model.device, settings.deploy)
+        check_gpus(settings.model.device, settings.deploy.gpus)
     if settings.deploy.kserve and (settings.model.model or settings.model.name):
         check_for_kserve(name_of(settings), settings.deploy.namespace)
     if settings.deploy.image:
@@ -51,33 +73,28 @@ def name_of(settings: Settings) -> str:
     raise InputError("None of MODEL, NAME and IMAGE is set.", "Give the one that you deployed with.")
 
 
-def resolve(settings: Settings, *, may_push: bool) -> Target:
+def resolve(settings: Settings, *, may_push: bool) -> tuple[Workload, dict[str, Any]]:
     check(settings)
     if settings.deploy.image:
         image = Reference.parse(settings.deploy.image)
         if settings.model.model:
-            facts = ModelFacts.of(pipeline.verified_export(settings).folder)
+            facts = ModelFacts.of(verified_export(settings).folder)
         else:
             image = _pinned(image, settings)
             facts = _from_labels(image, settings)
         details = {"artifact": facts.file, "method": facts.method, "image": settings.deploy.image}
     else:
-        pushed = push.push(settings) if may_push else _planned(settings)
+        pushed = push.push_image(settings) if may_push else push.planned(settings)
+        if not may_push:
+            command = report.next_command("push", settings)
+            progress.note("Nothing was pushed. The cluster can pull this digest after: %s", command)
         image, facts = pushed.reference, ModelFacts.of(pushed.image.export.folder)
         details = report.details(settings, pushed.image.export, pushed.image)
     name = name_of(settings) if settings.model.model or settings.model.name else object_name(facts.name)
     weights_known = not (settings.deploy.image and settings.model.model)
     workload = Workload(name, image, facts, settings.deploy, weights_known)
-    return Target(workload, details | {"reference": str(image), "name": name})
-
-
-def _planned(settings: Settings) -> push.Pushed:
-    planned = push.planned(settings)
-    progress.note(
-        "Nothing was pushed. The cluster can pull this digest after: %s",
-        report.next_command("push", settings),
-    )
-    return planned
+    warn_of_surprises(workload)
+    return workload, details | {"reference": str(image), "name": name}
 
 
 def _from_labels(image: Reference, settings: Settings) -> ModelFacts:

@@ -1,13 +1,11 @@
-"""The steps in order: settings, model folder, image, smoke test, tag. Each skips what is cached."""
+"""From settings to a tagged image: export, build, smoke test, tag. Each skips what is cached."""
 
 from dataclasses import replace
 from pathlib import Path
 
-from torchcrate.builder import ownership, progress
+from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export import out_dir
-from torchcrate.builder.export.accuracy import gate
-from torchcrate.builder.export.cached import export_model
 from torchcrate.builder.export.types import Export, default_tag
 from torchcrate.builder.image import build, build_context, dockerfile, smoke
 from torchcrate.builder.image.base import selection
@@ -17,27 +15,10 @@ from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.image.types import Image, SmokeResult
 from torchcrate.builder.image.wheels.cuda import torch_build
-from torchcrate.builder.reference import Reference, repository_name
+from torchcrate.builder.reference import Reference, parse_given, repository_name
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import report
-
-
-def gated(exported: Export, settings: Settings) -> Export:
-    accuracy = gate(exported, settings.gate)
-    return replace(exported, report={**exported.report, "accuracy": accuracy}) if accuracy else exported
-
-
-def verified_export(settings: Settings) -> Export:
-    """The model folder in the cache; OUT_DIR is not touched."""
-    out_dir.check(settings)
-    lock = Lock.read(settings.output.lock_file)
-    return gated(export_model(settings.model, lock.weights if lock else {}), settings)
-
-
-def export(settings: Settings, exported: Export | None = None) -> Export:
-    exported = exported or verified_export(settings)
-    out_dir.publish(settings, exported, report.details(settings, exported))
-    return exported
+from torchcrate.builder.workflows.export import inputs_of, publish_export, verified_export
 
 
 def image_reference(settings: Settings, exported: Export) -> Reference:
@@ -48,19 +29,19 @@ def image_reference(settings: Settings, exported: Export) -> Reference:
 
 def check_image_settings(settings: Settings) -> None:
     """Refuse what cannot work, before any slow step."""
-    torch_build(settings.model.device, settings.image)
+    torch_build(settings.model.device, settings.image.cuda, settings.image.platform)
     if settings.image.template:
         dockerfile.parse(settings.image.template)
     if settings.image.require_gpu and settings.model.device == "cpu":
         raise InputError("REQUIRE_GPU has no use with DEVICE=cpu.", "Leave out one of the two.")
 
 
-def image(settings: Settings, exported: Export | None = None) -> Image:
+def make_image(settings: Settings, exported: Export | None = None) -> Image:
     """The tag and OUT_DIR change only once the smoke test has passed."""
     check_image_settings(settings)
     # Bad input is named before a missing engine.
     exported = exported or verified_export(settings)
-    out_dir.check_folder(settings, exported)
+    out_dir.check_folder(settings.output.out_dir, exported, inputs_of(settings))
     engine = connect()
     containers.remove_abandoned(engine)
     device = exported.folder.info.device
@@ -80,7 +61,8 @@ def image(settings: Settings, exported: Export | None = None) -> Image:
     made = Image(
         reference, built.id, size, labels_of(held), exported, built.base, built.wheels, built.content, verdict
     )
-    out_dir.publish(settings, exported, report.details(settings, exported, made))
+    details = report.details(settings, exported, made)
+    out_dir.publish(settings.output.out_dir, exported, details, inputs_of(settings))
     records.add(built.id, str(reference))
     engine.tag(built.id, reference)
     return made
@@ -90,16 +72,16 @@ def render(settings: Settings, context: Path | None = None) -> tuple[Export, str
     """The Dockerfile. An engine is asked about the base if there is one, but none is needed."""
     check_image_settings(settings)
     if context:
-        build_context.check(context, ownership.inputs_of(settings))
-    exported = export(settings)
+        build_context.check(context, inputs_of(settings))
+    exported = publish_export(settings)
     engine = connect_if_running()
     lock = Lock.read(settings.output.lock_file)
     settings = replace(settings, image=build.under_lock(exported.folder, settings.image, lock))
-    pinned = lock.base(settings.image) if lock else None
+    pinned = lock.base(settings.image.base) if lock else None
     if context and engine:
-        choice = selection.choose(engine, settings.image, pinned, settings.image.refresh)
+        choice = selection.choose(engine, settings.image.base, pinned, settings.image.refresh)
     else:
-        choice = selection.present(engine, settings.image, pinned)
+        choice = selection.present(engine, settings.image.base, pinned)
     rendered = build.render(exported.folder, settings.image, choice, engine)
     if context:
         stage = (engine, build.base_stage(engine, rendered, settings.image)) if engine else None
@@ -107,20 +89,17 @@ def render(settings: Settings, context: Path | None = None) -> tuple[Export, str
             progress.warn(
                 "With no engine to run the base, the context has no bytecode, so its image starts slowly. "
                 "Its wheels are for Python %s (IMAGE_PYTHON), which the base must have.",
-                selection.python_version(settings.image),
+                settings.image.base.python_version,
             )
         _, layers = build.runtime_layers(exported.folder, settings.image, lock, stage)
         with progress.step(f"Writing the build context to {context}"):
-            build_context.write(rendered.dockerfile, layers, context, ownership.inputs_of(settings))
+            build_context.write(rendered.dockerfile, layers, context, inputs_of(settings))
     return exported, rendered.dockerfile.text
 
 
 def smoke_test(name: str, require_gpu: bool = False) -> tuple[ModelFacts, SmokeResult]:
     """Run an existing image's self-check."""
-    try:
-        Reference.parse(name)
-    except ValueError as error:
-        raise InputError(f"{name!r} is not an image's name.", str(error)) from error
+    parse_given(name)
     engine = connect()
     containers.remove_abandoned(engine)
     if (held := engine.find(name)) is None:

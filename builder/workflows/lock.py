@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from torchcrate.builder import progress
+from torchcrate.builder import ownership, progress
 from torchcrate.builder.export.cached import export_model
 from torchcrate.builder.image import build
 from torchcrate.builder.image.base import selection
@@ -12,27 +12,31 @@ from torchcrate.builder.image.lockfile import Lock, base_key
 from torchcrate.builder.image.wheels import resolution
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.sources import hub
-from torchcrate.builder.workflows import image as pipeline
+from torchcrate.builder.workflows.export import inputs_of
+from torchcrate.builder.workflows.image import check_image_settings
 
 
 def lock(variants: Sequence[Settings]) -> Lock:
     """Add what these variants need to the lock file. Their old pins stay, unless REFRESH is set."""
     path, refresh = variants[0].output.lock_file, variants[0].image.refresh
+    for settings in variants:
+        inputs = {name: file for name, file in inputs_of(settings).items() if name != "LOCK_FILE"}
+        ownership.refuse_inputs([path], inputs, "LOCK_FILE")
     old = Lock.read(path) or Lock()
     new = Lock() if refresh else old
     if refresh:
         hub.forget_revisions()
     for settings in variants:
-        pipeline.check_image_settings(settings)
+        check_image_settings(settings)
         folder = export_model(settings.model, new.weights).folder
         if source := re.fullmatch(r"hf:(.+)@([0-9a-f]{40})", folder.info.weights.source):
             new.weights[source[1]] = source[2]
         engine = connect()
         image = build.under_lock(folder, settings.image, old)
-        key = base_key(image)
+        key = base_key(image.base)
         if key not in new.bases:
-            selection.look_up_again(engine, image)
-        new.bases[key] = choice = selection.choose(engine, image, new.bases.get(key), refresh)
+            selection.look_up_again(engine, image.base)
+        new.bases[key] = choice = selection.choose(engine, image.base, new.bases.get(key), refresh)
         if not choice.digest:
             progress.warn(
                 "The base %s is in no registry: other machines can check it, but not fetch it. "

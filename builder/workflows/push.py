@@ -1,8 +1,11 @@
-"""From settings to an image in a registry."""
+"""From settings to an image in a registry, or in an archive."""
 
-from torchcrate.builder import cache, progress
+from pathlib import Path
+
+from torchcrate.builder import cache, ownership, progress
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.export.types import Export
+from torchcrate.builder.export.types import Export, folder_name
+from torchcrate.builder.image import save
 from torchcrate.builder.image.types import Image
 from torchcrate.builder.reference import Reference, repository_name
 from torchcrate.builder.registry import client, forecast
@@ -13,17 +16,16 @@ from torchcrate.builder.registry.publish import Pushed, by_digest, direct_conten
 from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.sources.naming import model_name
-from torchcrate.builder.workflows import image as pipeline
 from torchcrate.builder.workflows import replace_guard
+from torchcrate.builder.workflows.export import inputs_of, verified_export
+from torchcrate.builder.workflows.image import check_image_settings, image_reference, make_image
 
-__all__ = ["Pushed", "image_to_ship", "planned", "push", "registry_of"]
 
-
-def push(settings: Settings, exported: Export | None = None) -> Pushed:
+def push_image(settings: Settings, exported: Export | None = None) -> Pushed:
     """Build if needed, and push. Whatever can refuse the push is asked before the build."""
-    target = _target(settings, exported)
-    pipeline.check_image_settings(settings)
-    signer = Signer.of(settings.push)
+    target = _destination(settings, exported)
+    check_image_settings(settings)
+    signer = Signer.of(settings.push.cosign_key)
     if target.host is None:
         progress.note(
             "REGISTRY=%s names no host, so it is an account on Docker Hub.", settings.image.registry
@@ -36,11 +38,11 @@ def push(settings: Settings, exported: Export | None = None) -> Pushed:
 
 
 def planned(settings: Settings) -> Pushed:
-    """Build if needed, and give the reference that `push` would, with no registry contacted."""
-    name = client.full_name(_target(settings))
+    """Build if needed, and give the reference that a push would, with no registry contacted."""
+    name = client.full_name(_destination(settings))
     image = image_to_ship(settings)
     if not (digest := forecast.pushed_digest(name, image.id)):
-        if not (content := direct_content(image, settings.push)):
+        if not (content := direct_content(image, settings.push.push_with)):
             raise InputError(
                 f"The engine pushes {image.reference}, so it has no digest until it is pushed.",
                 "Run `torchcrate push`, then give the reference that it prints to "
@@ -50,13 +52,25 @@ def planned(settings: Settings) -> Pushed:
     return Pushed(by_digest(image, digest), image)
 
 
+def save_image(settings: Settings, archive: Path, is_folder: bool) -> tuple[Image, Path]:
+    """Build if needed, and write the image to the file `archive`, or into that folder."""
+    check_image_settings(settings)
+    exported = verified_export(settings)
+    if is_folder:
+        archive /= f"{folder_name(exported.folder.info)}.tar"
+        ownership.refuse_inputs([archive], inputs_of(settings), "ARCHIVE")
+        save.refuse_other_file(archive)
+    save.write(image := image_to_ship(settings, exported), archive)
+    return image, archive
+
+
 def image_to_ship(settings: Settings, exported: Export | None = None) -> Image:
     """The verified image, unless building it would replace one of other weights."""
-    pipeline.check_image_settings(settings)
-    exported = exported or pipeline.verified_export(settings)
+    check_image_settings(settings)
+    exported = exported or verified_export(settings)
     if not settings.push.replace:
-        replace_guard.refuse_other_model(pipeline.image_reference(settings, exported), exported)
-    return pipeline.image(settings, exported)
+        replace_guard.refuse_other_model(image_reference(settings, exported), exported)
+    return make_image(settings, exported)
 
 
 def registry_of(settings: Settings) -> str:
@@ -69,7 +83,7 @@ def registry_of(settings: Settings) -> str:
     return settings.image.registry
 
 
-def _target(settings: Settings, exported: Export | None = None) -> Reference:
+def _destination(settings: Settings, exported: Export | None = None) -> Reference:
     registry = registry_of(settings)
     model = exported.folder.info.name if exported else model_name(settings.model)
     name = f"{registry}/{repository_name(model)}"

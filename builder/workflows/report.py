@@ -1,4 +1,4 @@
-"""What a run tells: the object behind --json and `report.json`, and the summary for people."""
+"""What a run tells: the object behind --json and `report.json`, and the command to run next."""
 
 import os
 import shlex
@@ -8,15 +8,12 @@ from typing import Any
 from torchcrate.builder.export import out_dir
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.image import metadata
-from torchcrate.builder.image.types import Image, SmokeResult
+from torchcrate.builder.image.types import Image
 from torchcrate.builder.process import redact
-from torchcrate.builder.progress import human_size
 from torchcrate.builder.settings import Settings
-from torchcrate.builder.settings.fields import is_on, size_text
+from torchcrate.builder.settings.fields import is_on
 from torchcrate.builder.settings.resolve import GROUPS, fields_of
-from torchcrate.preprocessing.recipe import Recipe
 
-Rows = list[tuple[str, str]]
 # They decide how one run goes, not what it makes.
 _NOT_REPEATED = ("REFRESH", "REPLACE")
 
@@ -66,71 +63,3 @@ def next_command(target: str, settings: Settings, **more: str) -> str:
         else:
             words.append(f"--{flag} {shlex.quote(value)}")
     return " ".join(words)
-
-
-def describe_recipe(recipe: Recipe) -> str:
-    scale = f"{'resize' if recipe.fit == 'crop' else recipe.fit} {size_text(recipe.resize)}"
-    crop = f", crop {size_text(recipe.size)}" if recipe.fit == "crop" or recipe.resize != recipe.size else ""
-    return f"{scale}{crop}, {recipe.interpolation}"
-
-
-def describe_prediction(prediction: dict[str, Any] | None) -> str:
-    """The best few of a classifier's or detector's answers, or a segmenter's largest classes."""
-    for items in (prediction or {}).values():
-        if isinstance(items, list) and items and isinstance(items[0], dict) and "index" in items[0]:
-            return ", ".join(
-                f"{item.get('label') or item['index']}" + (f" {item['score']:.4f}" if "score" in item else "")
-                for item in items[:3]
-            )
-    return "no classes"
-
-
-def smoke_rows(result: SmokeResult) -> Rows:
-    if not result.passed:
-        return [("smoke test", "FAILED")]
-    libraries = f", {result.libraries} CUDA libraries resolve" if result.libraries else ""
-    error = f"relative error {result.error:.1e} (limit {result.tolerance:.0e})"
-    no_gpu = f"; NO GPU was exercised: {result.no_gpu_reason}" if result.no_gpu_reason else ""
-    return [
-        ("sample", describe_prediction(result.prediction)),
-        ("smoke test", f"passed: {result.runs} runs, {error}{libraries}"),
-        ("device", f"{result.device_name or result.device}{no_gpu}"),
-    ]
-
-
-def _model_rows(settings: Settings, export: Export) -> Rows:
-    info, checks = export.folder.info, export.report
-    licence = f" ({info.weights.licence})" if info.weights.licence else ""
-    rows = [
-        (
-            "model",
-            f"{out_dir.artifact_path(settings.output.out_dir, export)} ({info.method}, {info.precision})",
-        ),
-        ("weights", info.weights.source + licence),
-        ("recipe", describe_recipe(info.recipe)),
-        ("export", f"verified on {checks['device']}: relative error {checks['error']:.1e} against eager"),
-    ]
-    if accuracy := checks.get("accuracy"):
-        rows.append(("accuracy", f"{accuracy['accuracy']:.1%}"))
-    return rows
-
-
-def export_summary(settings: Settings, export: Export) -> Rows:
-    sample = ("sample", describe_prediction(export.report["prediction"]))
-    return [*_model_rows(settings, export), sample, ("next", next_command("image", settings))]
-
-
-def image_summary(settings: Settings, image: Image) -> Rows:
-    rows = [
-        ("image", f"{image.reference} ({human_size(image.size)}, {image.id[7:19]})"),
-        ("base", f"{image.base.name} ({image.base.origin})"),
-        *_model_rows(settings, image.export),
-        *smoke_rows(image.smoke),
-    ]
-    if driver := image.labels.get(metadata.DRIVER_LABEL):
-        gpus = f"; {image.labels[metadata.GPUS_LABEL]}" if metadata.GPUS_LABEL in image.labels else ""
-        rows.append(
-            ("needs", f"NVIDIA driver {driver} or newer (CUDA {image.labels[metadata.CUDA_LABEL]}){gpus}")
-        )
-    registry = {} if settings.image.registry else {"registry": "registry.example.com/team"}
-    return [*rows, ("next", next_command("run", settings)), ("", next_command("push", settings, **registry))]

@@ -17,7 +17,7 @@ from torchcrate.builder.image import layer_contents
 from torchcrate.builder.image.base import selection
 from torchcrate.builder.image.engine.docker_api import connect
 from torchcrate.builder.image.wheels import resolution
-from torchcrate.builder.image.wheels.indexes import Indexes, Target, offers
+from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter, offers
 from torchcrate.builder.measure.timing import in_turn
 from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.builder.settings.resolve import from_keywords
@@ -88,8 +88,8 @@ def _gather(folder: Path) -> Given:
         weights[model] = hub.fetch(repository, commit).weights
         best_class[model] = exported.report["prediction"]["predictions"][0]["index"]
     engine, settings, archive = connect(), from_keywords({}).image, folder / "base.tar"
-    selection.choose(engine, settings)
-    name = f"{selection.KEPT_REPOSITORY}:{selection.python_version(settings)}-amd64"
+    selection.choose(engine, settings.base)
+    name = f"{selection.KEPT_REPOSITORY}:{settings.base.python_version}-amd64"
     with archive.open("wb") as file:
         file.writelines(engine.client.api.get_image(name))
     return Given(name, archive, _context(folder / "context", settings), weights, best_class)
@@ -104,7 +104,7 @@ def requirements() -> list[str]:
 def _context(folder: Path, settings: ImageSettings) -> Path:
     """Only the wheels that pip will install. Copying them also puts them in the page cache for both."""
     (folder / "wheels").mkdir(parents=True)
-    target = Target(settings.platform, selection.python_version(settings))
+    target = Interpreter(settings.platform, settings.base.python_version)
     local = Indexes(only_folders=(cache.folder("wheels"),))
     for offer in offers(requirements(), target, local):
         shutil.copyfile(resolution.path_of(offer), folder / "wheels" / offer.file)

@@ -22,7 +22,7 @@ class Server:
     setup: Setup
     model: ModelFolder
     program: Program
-    target: load.Target
+    endpoint: load.Endpoint
     form_field: str | None
 
     def first_answer(self, question: Question) -> float:
@@ -31,7 +31,7 @@ class Server:
 
         def answers() -> bool:
             try:
-                answer = load.require_answer(self.target, body)
+                answer = load.require_answer(self.endpoint, body)
             except StepError:
                 return False
             if not question.is_right(answer):
@@ -43,7 +43,7 @@ class Server:
 
     def load(self, question: Question, clients: int, seconds: float) -> load.Load:
         """With no seconds, each client asks once. Every answer is checked."""
-        found = load.run(self.target, self._body(question), clients, seconds, question.is_right)
+        found = load.run(self.endpoint, self._body(question), clients, seconds, question.is_right)
         if found.failures:
             raise self.program.failure(f"({self.who}, {self.setup}) failed requests, {found.failures}")
         return found
@@ -73,11 +73,13 @@ def started(who: str, setup: Setup, model: ModelFolder) -> Iterator[Server]:
     with scratch(None) as folder:
         port = free_port()
         how = launch(who, setup, model, port, folder)
-        target = load.Target.parse(f"http://127.0.0.1:{port}{how.route}")
+        endpoint = load.Endpoint.parse(f"http://127.0.0.1:{port}{how.route}")
         if how.form_field:
-            target = replace(target, headers={"Content-Type": f"multipart/form-data; boundary={_BOUNDARY}"})
+            endpoint = replace(
+                endpoint, headers={"Content-Type": f"multipart/form-data; boundary={_BOUNDARY}"}
+            )
         with Program(how.command, folder, how.env) as program:
-            yield Server(who, setup, model, program, target, how.form_field)
+            yield Server(who, setup, model, program, endpoint, how.form_field)
 
 
 def settle(servers: Sequence[Server], question: Question) -> None:

@@ -9,7 +9,7 @@ from torchcrate.builder.settings.image import ImageSettings
 
 try:
     engine, settings = connect(), ImageSettings()
-    if sys.argv[1] == "base" and selection.present(engine, settings).origin == "unresolved":
-        selection.pull(engine, settings, selection.wanted(settings))
+    if sys.argv[1] == "base" and selection.present(engine, settings.base).origin == "unresolved":
+        selection.pull(engine, settings.base, settings.base.name)
 except TorchcrateError as error:
     sys.exit(str(error))

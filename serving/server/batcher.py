@@ -17,6 +17,7 @@ from torchcrate.serving.runtimes.base import Model
 
 _Job = tuple[Batch, Future[Row]]
 _IDLE_CHECK_SECONDS = 5
+_DEVICE_LOST = "device lost"
 
 
 def batch_sizes(largest: int) -> list[int]:
@@ -29,24 +30,14 @@ class Batcher:
 
     def __init__(self, largest: int, observe: Callable[[int, float], None], timeout: float = 120) -> None:
         self.sizes = batch_sizes(largest)
-        self.device_lost = False
+        self.fault: str | None = None  # why the model can answer no more, until the server is restarted
         self._observe = observe
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._closed = False
         self._timeout = timeout
-        self._hung = False
         self._refusal: str | None = None  # once set, the answer to all work that has not begun
-        self._running: dict[
-            int, tuple[float, list[_Job]]
-        ] = {}  # by thread: its run's deadline, and its batch
-
-    @property
-    def fault(self) -> str | None:
-        """Why the model can answer no more, until the server is restarted."""
-        if self.device_lost:
-            return "device lost"
-        return "model hung" if self._hung else None
+        self._running: dict[int, tuple[float, list[_Job]]] = {}  # each thread's deadline and batch
 
     def submit(self, inputs: Batch) -> list[Future[Row]]:
         """A future for each row of `inputs`. Cancelling one before its turn drops the work."""
@@ -70,7 +61,7 @@ class Batcher:
             next_deadline = min((when for when, _ in self._running.values()), default=now + self._timeout)
         for jobs in batches:
             # A thread cannot be stopped, and it may hold the device, so the other instances stop too.
-            self._hung = True
+            self.fault = self.fault or "model hung"
             limit = f"{self._timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)"
             logs.event("model hung", logging.ERROR, batch_size=len(jobs), reason=f"No answer within {limit}.")
             self._refuse_waiting("The model hangs. The server needs a restart.")
@@ -136,7 +127,8 @@ class Batcher:
 
     def _outcomes(self, model: Model, inputs: list[Batch], jobs: list[_Job]) -> list[Row | RequestError]:
         """`jobs` are those that fail if this run hangs."""
-        if refusal := "The GPU was lost. The server needs a restart." if self.device_lost else self._refusal:
+        lost = self.fault == _DEVICE_LOST
+        if refusal := "The GPU was lost. The server needs a restart." if lost else self._refusal:
             return [RequestError(503, refusal) for _ in inputs]
         started = time.perf_counter()
         with self._timed(jobs):
@@ -157,9 +149,9 @@ class Batcher:
         return [outcome for row in inputs for outcome in self._outcomes(model, [row], jobs)]
 
     def _check_device(self, model: Model) -> None:
-        if not self.device_lost and not model.healthy():
-            self.device_lost = True
-            logs.event("device lost", logging.ERROR, device=model.device_name)
+        if self.fault != _DEVICE_LOST and not model.healthy():
+            self.fault = _DEVICE_LOST
+            logs.event(_DEVICE_LOST, logging.ERROR, device=model.device_name)
 
 
 def _fail(jobs: Iterable[_Job], status: int, message: str) -> None:

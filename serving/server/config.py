@@ -74,7 +74,7 @@ class Config:
     def max_body(self) -> int:
         return min(self.max_body_mb, self.buffer_mb) * MIB
 
-    def threads_an_instance(self, threads: int) -> int:
+    def threads_per_instance(self, threads: int) -> int:
         return max(1, threads // self.instances)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The server's life: listen, prove the model, serve, drain."""
+"""Starts and stops the server: listen, load and check the model, serve, drain."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import uvicorn
@@ -25,14 +25,13 @@ _KEEP_ALIVE_SECONDS = 75
 # After the signal, a client with an open connection has this long to be told `Connection: close`.
 _GRACE_SECONDS = 1
 # After the drain's deadline, for the refusals to go out.
-_LAST_WORD_SECONDS = 1
+_REFUSAL_SECONDS = 1
 
 
 class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """uvicorn would stop listening at once, and end by the signal rather than with status 0."""
-        yield
+        return nullcontext()
 
 
 class Server:
@@ -47,7 +46,7 @@ class Server:
         self._failure: BaseException | None = None
         self._started = time.monotonic()
         self._loading = threading.Lock()
-        self._all_proven = threading.Barrier(config.instances)
+        self._all_checked = threading.Barrier(config.instances)
         self._http = _Uvicorn(
             uvicorn.Config(
                 make_app(self._service),
@@ -77,7 +76,7 @@ class Server:
         draining = asyncio.create_task(self._drain(serving))
         if not (await asyncio.wait([draining], timeout=self._config.drain_timeout))[0]:
             self._give_up()
-            await asyncio.wait([draining], timeout=_LAST_WORD_SECONDS)
+            await asyncio.wait([draining], timeout=_REFUSAL_SECONDS)
         if draining.done():
             draining.result()
         watching.cancel()
@@ -104,25 +103,22 @@ class Server:
         self._service.batcher.abandon("The server stopped before the model had answered. Try again.")
 
     async def _drain(self, serving: asyncio.Task[None]) -> None:
-        await self._finish_requests()
+        """Go on listening until the end, so that probes see an unready server rather than a dead one."""
+        service, state = self._service, self._http.server_state
+        if service.device and not self._failure:
+            logs.event("stopping", queued=service.queued)
+            grace_ends = time.monotonic() + _GRACE_SECONDS
+            await self._wait_while(lambda: state.connections and time.monotonic() < grace_ends)
+            service.accepting = False
+            await self._wait_while(lambda: service.in_flight)
         self._http.should_exit = True
         # uvicorn waits for the answers that clients are still reading.
-        while not (self._hurry or serving.done()):
-            await asyncio.sleep(0.02)
+        await self._wait_while(lambda: not serving.done())
         if serving.done():
             serving.result()
 
-    async def _finish_requests(self) -> None:
-        """Go on listening meanwhile, so that probes see an unready server rather than a dead one."""
-        service, state = self._service, self._http.server_state
-        if self._failure or not service.device:
-            return
-        logs.event("stopping", queued=service.queued)
-        grace_ends = time.monotonic() + _GRACE_SECONDS
-        while state.connections and time.monotonic() < grace_ends and not self._hurry:
-            await asyncio.sleep(0.02)
-        service.accepting = False
-        while service.in_flight and not self._hurry:
+    async def _wait_while(self, condition: Callable[[], object]) -> None:
+        while condition() and not self._hurry:
             await asyncio.sleep(0.02)
 
     def _run_model(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -131,17 +127,13 @@ class Server:
         Instances share nothing, since a model may keep state between its layers.
         """
         folder, config = self._folder, self._config
+        threads = config.threads_per_instance(self._threads)
         try:
             with self._loading:  # a check changes torch's settings for the whole process
-                proven = startup.prove(
-                    runtimes.load(
-                        folder, config.device or folder.info.device, config.threads_an_instance(self._threads)
-                    ),
-                    folder,
-                    self._service.batcher.sizes,
-                    config.speed_ups,
-                )
-            if self._all_proven.wait() == 0:
+                model = runtimes.load(folder, config.device or folder.info.device, threads)
+                proven = startup.prove(model, folder, self._service.batcher.sizes, config.speed_ups)
+                del model  # a speed-up may have copied the weights
+            if self._all_checked.wait() == 0:
                 loop.call_soon_threadsafe(self._turn_ready, proven)
             self._service.batcher.run(proven.model)
         except BaseException as error:
@@ -150,7 +142,7 @@ class Server:
 
     def _turn_ready(self, proven: startup.Proven) -> None:
         info, model = self._folder.info, proven.model
-        facts: dict[str, Any] = {
+        labels: dict[str, Any] = {
             "model": self._service.name,
             "weights": f"sha256:{info.weights.sha256}",
             "device": model.device,
@@ -159,11 +151,11 @@ class Server:
             "precision": info.precision,
             "speed_ups": ",".join(proven.speed_ups),
         }
-        self._service.metrics.model.info(facts)
+        self._service.metrics.model.info(labels)
         self._service.device = model.device
         logs.event(
             "ready",
-            **facts,
+            **labels,
             threads=self._threads,
             instances=self._config.instances,
             batch_sizes=self._service.batcher.sizes,

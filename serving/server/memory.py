@@ -10,7 +10,7 @@ from torchcrate.serving.server.config import MIB, Config
 # What a side that varies is taken to be until the model shows more: torchvision's cap on detections.
 VARYING_SIDE = 100
 # Lets a small model's whole queue be decoded ahead of it.
-_LEAST_FOR_TENSORS = 128 * MIB
+_MIN_TENSOR_BYTES = 128 * MIB
 
 
 def input_bytes(size: tuple[int, int]) -> int:
@@ -38,7 +38,7 @@ class Shares:
     def of(cls, config: Config, batch_size: int, row_bytes: int) -> Self:
         """`row_bytes` are one picture's input and outputs."""
         # A batch for each instance, and one more that is being prepared or answered.
-        tensors = max(_LEAST_FOR_TENSORS, (config.instances + 1) * batch_size * row_bytes)
+        tensors = max(_MIN_TENSOR_BYTES, (config.instances + 1) * batch_size * row_bytes)
         return cls(config.buffer_mb * MIB, tensors, config.decode_memory_mb * MIB)
 
     @property

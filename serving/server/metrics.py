@@ -4,13 +4,13 @@ import functools
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
-from torchcrate.serving.server.budget import Budget
+from torchcrate.serving.server.memory_budget import Budget
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -42,12 +42,14 @@ class Metrics:
         )
         self.ready = Gauge("torchcrate_ready", "1 while the server takes requests.", registry=registry)
         self.model = Info("torchcrate_model", "Which weights answer, and on which device.", registry=registry)
-
-    def watch(self, budget: Budget) -> None:
         used, size = (
-            Gauge(f"torchcrate_memory_{name}_bytes", text, ["share"], registry=self.registry)
+            Gauge(f"torchcrate_memory_{name}_bytes", text, ["share"], registry=registry)
             for name, text in [("used", "Memory that requests hold."), ("budget", "The most they may hold.")]
         )
         for name, share in vars(budget).items():
             used.labels(name).set_function(functools.partial(getattr, share, "used"))
             size.labels(name).set(share.size)
+
+    def observe_batch(self, size: int, seconds: float) -> None:
+        self.batch_size.observe(size)
+        self.batch_seconds.observe(seconds)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from torchcrate.serving.server.budget import Scratch
+from torchcrate.serving.server.memory_budget import Scratch
 
 _Result = TypeVar("_Result")
 
@@ -15,8 +15,8 @@ class _Abandoned(Exception):
     """Nobody waits for the work any more."""
 
 
-class Job:
-    """What work on a thread is given."""
+class Worker:
+    """Handed to a function on the pool, to reserve scratch memory and to learn of cancellation."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -35,28 +35,28 @@ class Job:
 
     def abandon(self) -> None:
         self._abandoned = True
-        self._scratch.give_back(0)  # wakes it if it waits
+        self._scratch.release(0)  # wakes it if it waits
 
-    def do(self, work: Callable[["Job"], _Result]) -> _Result:
+    def do(self, work: Callable[["Worker"], _Result]) -> _Result:
         try:
             return work(self)
         finally:
-            self._scratch.give_back(self._held)
+            self._scratch.release(self._held)
 
 
-class Workers:
+class ThreadPool:
     def __init__(self, threads: int, scratch: Scratch) -> None:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="worker")
         self._scratch = scratch
 
-    async def run(self, work: Callable[[Job], _Result]) -> _Result:
+    async def run(self, work: Callable[[Worker], _Result]) -> _Result:
         """Cancelled work is dropped if it has not begun, and otherwise stops at its next `check`."""
-        job = Job(self._scratch)
-        future = self._pool.submit(job.do, work)
+        worker = Worker(self._scratch)
+        future = self._pool.submit(worker.do, work)
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
-            job.abandon()
+            worker.abandon()
             if not future.cancel():
                 # The thread still uses the caller's memory, which must count until it lets go.
                 with suppress(Exception):

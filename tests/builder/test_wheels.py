@@ -12,7 +12,7 @@ import pytest
 from tests.support import free_port
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.image.wheels import cuda, resolution, unpack
-from torchcrate.builder.image.wheels.indexes import Indexes, Target
+from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter
 from torchcrate.builder.settings.image import ImageSettings
 
 TORCH = resolution.installed_version("torch")
@@ -62,7 +62,7 @@ class Index:
 
     def needs(self, *packages, platform="linux/amd64", variant=None, torch_index=None):
         indexes = Indexes(f"{self.url}/simple", torch_index or self.url, variant)
-        return resolution.Needs(packages, Target(platform, "3.12"), indexes)
+        return resolution.Needs(packages, Interpreter(platform, "3.12"), indexes)
 
     def stop(self):
         self.server.shutdown()
@@ -167,14 +167,15 @@ def test_unpacking_keeps_libraries_and_drops_what_only_compiles(tmp_path):
 )
 def test_the_cuda_table(monkeypatch, torch, settings, variant, driver):
     monkeypatch.setattr(cuda.metadata, "version", lambda _: torch)
-    build = cuda.torch_build("gpu", ImageSettings(**settings))
+    chosen = ImageSettings(**settings)
+    build = cuda.torch_build("gpu", chosen.cuda, chosen.platform)
     assert (build.variant, build.minimum_driver) == (variant, driver)
 
 
 def test_an_impossible_pair_is_refused_with_those_that_work(monkeypatch):
     monkeypatch.setattr(cuda.metadata, "version", lambda _: "2.14.1")
     with pytest.raises(InputError, match=r"(?s)no build for CUDA 12.8.*12.6, 13.0, 13.2.*torch 2.9"):
-        cuda.torch_build("gpu", ImageSettings(cuda="12.8"))
+        cuda.torch_build("gpu", "12.8", "linux/amd64")
 
 
 def test_a_flipped_bit_in_a_wheel_is_noticed(tmp_path):

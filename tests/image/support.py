@@ -93,11 +93,9 @@ class PrivateEngine:
 
     def load_base(self):
         usual = connect()
-        name = selection.choose(usual, ImageSettings()).reference
+        name = selection.choose(usual, ImageSettings().base).reference
         [image] = self.client.images.load(usual.client.api.get_image(usual.get(name)["Id"]))
-        kept = Reference(
-            None, selection.KEPT_REPOSITORY, f"{selection.python_version(ImageSettings())}-amd64"
-        )
+        kept = Reference(None, selection.KEPT_REPOSITORY, f"{ImageSettings().base.python_version}-amd64")
         image.tag(kept.name, kept.tag)
 
 

@@ -45,7 +45,7 @@ def store(daemon):
 
 @pytest.fixture(scope="module")
 def below(engine):
-    return archive.saved(engine, engine.get(selection.choose(engine, ImageSettings()).reference)["Id"])
+    return archive.saved(engine, engine.get(selection.choose(engine, ImageSettings().base).reference)["Id"])
 
 
 def content_with(below, folder, files, **changes):
@@ -99,7 +99,9 @@ def test_each_platform_of_one_base_is_inspected_run_and_saved(store, below, tmp_
     load_index(store, name := "127.0.0.1:1/both:1", contents)
     for architecture, content in contents.items():
         settings = ImageSettings(base_image=name, platform=architecture)
-        rendered = build.render(ModelFolder.open(FOLDER), settings, selection.choose(store, settings), store)
+        rendered = build.render(
+            ModelFolder.open(FOLDER), settings, selection.choose(store, settings.base), store
+        )
         stage = build.base_stage(store, rendered, settings)
         assert stage.distribution == f"{architecture}-"
         if architecture == "arm64":
@@ -150,9 +152,9 @@ def registry(daemon, tmp_path):
 def test_a_local_base_is_locked_by_digest_only_once_it_is_pushed(daemon, small, registry, tmp_path):
     env = {**daemon.environment, "TORCHCRATE_CACHE": small_cache(tmp_path / "cache", small)}
     name = f"{registry}/mine:1"
-    daemon.client.images.get(
-        f"{selection.KEPT_REPOSITORY}:{selection.python_version(ImageSettings())}-amd64"
-    ).tag(name)
+    daemon.client.images.get(f"{selection.KEPT_REPOSITORY}:{ImageSettings().base.python_version}-amd64").tag(
+        name
+    )
     words = ("--base-image", name)
 
     def locked():

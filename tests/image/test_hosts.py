@@ -99,5 +99,5 @@ def test_a_lock_file_outranks_the_installed_torch(tmp_path, monkeypatch, pinned,
     (file := tmp_path / "torchcrate.lock").write_text(json.dumps({"format_version": 1, "runtimes": runtimes}))
     lock = Lock.read(file)
     settings = build.under_lock(FOLDER, ImageSettings(cuda=wanted), lock)
-    assert cuda.torch_build("gpu", settings).cuda == expected
+    assert cuda.torch_build("gpu", settings.cuda, settings.platform).cuda == expected
     assert (str(build.needs_of(FOLDER, settings, "3.12")) in lock.runtimes) == bool(pinned)

@@ -12,7 +12,6 @@ from tests.support import torchcrate
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.image.metadata import MODEL_LABEL
 from torchcrate.builder.kubernetes.kubectl import Cluster
-from torchcrate.builder.settings.deploy import DeploySettings
 from torchcrate.builder.settings.resolve import from_keywords
 from torchcrate.builder.workflows import deploy
 
@@ -41,16 +40,16 @@ def test_the_name_needs_no_build():
     ("given", "used"), [("team/resnet50:v1", f"team/resnet50@{IMAGE.digest}"), ("resnet50:v1", "resnet50:v1")]
 )
 def test_a_tag_on_docker_hub_is_pinned_and_a_bare_name_is_not(monkeypatch, given, used):
-    monkeypatch.setattr(deploy.inspect, "digest_of", lambda *_: IMAGE.digest)
-    monkeypatch.setattr(deploy.inspect, "labels_of", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
-    workload = deploy.resolve(from_keywords({"image": given}), may_push=False).workload
+    monkeypatch.setattr(deploy.inspection, "digest_of", lambda *_: IMAGE.digest)
+    monkeypatch.setattr(deploy.inspection, "labels_of", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
+    workload, _ = deploy.resolve(from_keywords({"image": given}), may_push=False)
     assert str(workload.image) == used and workload.weights_known
 
 
 def test_a_missing_kubectl_has_a_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(StepError, match="kubectl is not on PATH"):
-        Cluster.choose(DeploySettings())
+        Cluster.choose()
 
 
 @pytest.mark.cluster
@@ -59,13 +58,13 @@ def test_the_context_and_namespace_are_kubectls(monkeypatch, tmp_path):
     config = {"apiVersion": "v1", "kind": "Config", "contexts": contexts, "current-context": "staging"}
     monkeypatch.setenv("KUBECONFIG", str(file := tmp_path / "kubeconfig"))
     with pytest.raises(InputError, match="no current context"):
-        Cluster.choose(DeploySettings())
+        Cluster.choose()
     file.write_text(json.dumps(config))
-    assert Cluster.choose(DeploySettings()) == Cluster("staging", "vision")
-    assert Cluster.choose(DeploySettings(namespace="other")) == Cluster("staging", "other")
-    assert Cluster.choose(DeploySettings(kube_context="live")) == Cluster("live", "default")
+    assert Cluster.choose() == Cluster("staging", "vision")
+    assert Cluster.choose(namespace="other") == Cluster("staging", "other")
+    assert Cluster.choose(context="live") == Cluster("live", "default")
     with pytest.raises(InputError, match="Did you mean staging"):
-        Cluster.choose(DeploySettings(kube_context="stageing"))
+        Cluster.choose(context="stageing")
 
 
 @pytest.mark.slow

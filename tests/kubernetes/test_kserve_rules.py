@@ -13,7 +13,7 @@ from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import INFERENCE_SERVICES, object_name
 from torchcrate.builder.kubernetes.workload import warn_of_surprises
 from torchcrate.builder.settings.resolve import from_keywords, resolve
-from torchcrate.builder.workflows import deploy as target
+from torchcrate.builder.workflows import deploy
 from torchcrate.serving.server.config import Config
 
 MODE = "serving.kserve.io/deploymentMode"
@@ -143,9 +143,9 @@ def test_a_name_is_kept_where_it_fits_and_refused_where_it_does_not(namespace_le
 )
 def test_a_long_name_is_refused_before_the_build_and_only_for_kserve(settings, remedies):
     settings = {"model": "resnet50", "registry": "team", **settings}
-    target.check(from_keywords(settings))
+    deploy.check(from_keywords(settings))
     with pytest.raises(InputError) as raised:
-        target.check(from_keywords(settings | {"kserve": True}))
+        deploy.check(from_keywords(settings | {"kserve": True}))
     assert all(remedy in raised.value.remedy for remedy in remedies)
 
 

@@ -119,6 +119,20 @@ def test_tune_fails_when_nothing_is_fast_enough_and_drops_what_cannot_be_exporte
     assert found["command"] is None
 
 
+def test_tune_runs_a_factory_once_for_its_first_format(in_process, monkeypatch):
+    exported, call = [], worker.call
+
+    def recording(target, *arguments):
+        if target.endswith(":from_settings"):
+            exported.append(arguments[0].batch_size)
+        return call(target, *arguments)
+
+    monkeypatch.setattr(worker, "call", recording)
+    words = ["--batch-size=2", "--format=torchscript", "--precision=fp32", "--max-latency-ms=1e6"]
+    assert invoke(tune_command, *words).exit_code == 0
+    assert exported == [1, 2]  # for the sweep, and then the winner
+
+
 def sweep(folder, *sizes):
     trials = tune._sweep(folder, [tune.Trial("torchscript", "fp32", size) for size in sizes], 1e9, Effort(1))
     return [trial.dropped for trial in trials]

@@ -44,7 +44,7 @@ def server():
     ],
 )
 def test_addresses(typed, url):
-    assert load.Target.parse(typed).url == url
+    assert load.Endpoint.parse(typed).url == url
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_addresses(typed, url):
 )
 def test_what_is_no_address_is_refused(typed):
     with pytest.raises(InputError) as refusal:
-        load.Target.parse(typed)
+        load.Endpoint.parse(typed)
     assert "secret" not in str(refusal.value)
 
 
 def test_failures_are_counted_by_cause_and_not_as_answers(server):
     server.statuses = iter([200, 429, 429, None])
-    found = load.run(load.Target.parse(server.url), b"x", clients=4, seconds=0)
+    found = load.run(load.Endpoint.parse(server.url), b"x", clients=4, seconds=0)
     assert found.answered == 1
     assert found.failures["status 429"] == 2
     assert found.answered + sum(found.failures.values()) == len(server.seen)
@@ -66,16 +66,16 @@ def test_failures_are_counted_by_cause_and_not_as_answers(server):
 
 
 def test_a_wrong_answer_is_a_failure(server):
-    found = load.run(load.Target.parse(server.url), b"x", 1, 0, lambda answer: answer != b"{}")
+    found = load.run(load.Endpoint.parse(server.url), b"x", 1, 0, lambda answer: answer != b"{}")
     assert (found.answered, found.latency_ms, found.failures) == (0, {}, {"wrong answer": 1})
 
 
 def test_a_refusal_or_a_closed_port_is_named_before_any_load(server):
     server.statuses = iter([401])
     with pytest.raises(StepError, match=r"(?s)answers 401.*TORCHCRATE_TOKEN"):
-        load.require_answer(load.Target.parse(server.url), b"x")
+        load.require_answer(load.Endpoint.parse(server.url), b"x")
     with pytest.raises(StepError, match="does not answer"):
-        load.require_answer(load.Target.parse(f"127.0.0.1:{free_port()}"), b"x")
+        load.require_answer(load.Endpoint.parse(f"127.0.0.1:{free_port()}"), b"x")
 
 
 def test_options_are_make_arguments_too_and_the_token_is_sent(server):

@@ -100,7 +100,7 @@ def send(image, **settings):
     """What `push` does with an image once it is built."""
     chosen = PushSettings(**settings)
     with client.connect(image.reference, chosen, writing=True) as repository:
-        return publish(image, repository, Signer.of(chosen))
+        return publish(image, repository, Signer.of(chosen.cosign_key))
 
 
 def skopeo(*arguments):

@@ -45,19 +45,19 @@ def never_built(tmp_path, home):
 )
 def test_bad_input_is_refused_before_any_work(settings, words, never_built, proxy):
     with pytest.raises(InputError, match=words):
-        push.push(never_built(**{"registry": proxy.host, **settings}))
+        push.push_image(never_built(**{"registry": proxy.host, **settings}))
     assert proxy.requests == []
 
 
 def test_a_missing_login_is_found_before_the_build(never_built, secured_registry):
     with pytest.raises(StepError, match="not logged in"):
-        push.push(never_built(registry=secured_registry.host, registry_ca=secured_registry.ca))
+        push.push_image(never_built(registry=secured_registry.host, registry_ca=secured_registry.ca))
 
 
 def test_a_missing_repository_is_found_before_the_build(never_built, proxy):
     proxy.inject(lambda request: request.method == "POST", refusal(404, "NAME_UNKNOWN"))
     with pytest.raises(StepError, match="create the repository"):
-        push.push(never_built(registry=proxy.host))
+        push.push_image(never_built(registry=proxy.host))
 
 
 def test_an_archives_place_is_checked(tmp_path):

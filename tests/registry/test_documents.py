@@ -241,10 +241,10 @@ def test_a_key_that_cannot_be_used_is_bad_input(key, monkeypatch):
         (key.with_suffix(".pub"), "cannot use the key"),
     ):
         with pytest.raises(InputError, match=words):
-            Signer.of(PushSettings(cosign_key=str(path)))
+            Signer.of(str(path))
     monkeypatch.setenv("COSIGN_PASSWORD", "wrong")
     with pytest.raises(InputError, match="COSIGN_PASSWORD"):
-        Signer.of(PushSettings(cosign_key=str(key)))
+        Signer.of(str(key))
     monkeypatch.setenv("PATH", str(key.parent))
     with pytest.raises(InputError, match="not on PATH"):
-        Signer.of(PushSettings(cosign_key=str(key)))
+        Signer.of(str(key))

@@ -101,11 +101,13 @@ def test_the_access_check_on_artifactory_tells_missing_from_denied(image, proxy,
     builds = []
     monkeypatch.setattr(push, "image_to_ship", build)
     settings = from_keywords({"model": "resnet18", "registry": f"{proxy.host}/{team}"})
-    assert push.push(settings, image.export).reference == push.push(settings, image.export).reference
+    assert (
+        push.push_image(settings, image.export).reference == push.push_image(settings, image.export).reference
+    )
 
     deny(proxy, lambda request: request.path != "/v2/")
     with pytest.raises(StepError, match=r"(?s)403 UNAUTHORIZED.*docker login"):
-        push.push(settings, image.export)
+        push.push_image(settings, image.export)
     assert len(builds) == 2
 
 

@@ -33,10 +33,10 @@ class Rigged(onnx_runtime.OnnxModel):
         return not (SWITCHES / "lose-device").exists()
 
 
-def load(*arguments, real=onnx_runtime.load):
+def load(*arguments, real=onnx_runtime.OnnxRuntime.load):
     wait_at("load")
     return Rigged(**vars(real(*arguments)))
 
 
-onnx_runtime.load = load
+onnx_runtime.OnnxRuntime.load = load
 main.main()

@@ -14,6 +14,7 @@ from torchcrate.builder.kubernetes.resources import resources
 from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.tasks import masks
+from torchcrate.serving.tasks.base import Options
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,7 @@ def test_no_more_masks_are_made_for_a_client_that_left(monkeypatch):
         threading.Thread(target=service.batcher.run, args=[model], daemon=True).start()
         with service.request() as claim:
             claim.add(len(RED))
-            task = asyncio.create_task(service.predict(claim, RED, lambda answer: b""))
+            task = asyncio.create_task(service.predict(claim, RED, lambda answer: b"", Options()))
             await asyncio.to_thread(until, lambda: made)
             task.cancel()
             for _ in range(5):

@@ -28,7 +28,7 @@ from torchcrate.serving.server.http import app
 async def large(service, request):
     return Response(bytes({LARGE}))
 
-app.GUARDED_ROUTES.append(("GET", "/large", large))
+app.GUARDED_ROUTES.append(("GET", "/large", large, {{}}))
 main.main()
 """
 # What curl --http2 and Java's HttpClient add.

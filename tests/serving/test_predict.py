@@ -1,6 +1,5 @@
 import gzip
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -161,10 +160,12 @@ def test_each_log_line_is_json_whatever_the_client_sends(server):
 
 def test_the_openapi_document_lists_every_route(server):
     paths = server.http.get("/openapi.json").json()["paths"]
-    served = {
-        path for _, path, _ in HEALTH_ROUTES + GUARDED_ROUTES if not re.search("{version}|^/$|openapi", path)
-    }
-    assert paths.keys() == served
+    described = {path: item.keys() - {"parameters"} for path, item in paths.items()}
+    routes = HEALTH_ROUTES + GUARDED_ROUTES
+    assert described == {path: set(methods.lower().split()) for methods, path, *_ in routes}
+    operations = [paths[path][method] for path in described for method in described[path]]
+    assert all(operation["summary"] for operation in operations)
+    assert len({operation["operationId"] for operation in operations}) == len(operations)
 
 
 @pytest.mark.parametrize("which", ["server", "detector"])

@@ -124,7 +124,7 @@ def test_deep_nesting_is_refused():
 
 
 def test_rows_of_different_lengths_are_filled_with_zeros():
-    inference = tensors.Inference(ROW, (tensors.Output("scores", binary=False),))
+    inference = tensors.TensorRequest(ROW, (tensors.Output("scores", binary=False),))
     content, _ = tensors.encode(inference, [{"scores": np.ones(n, np.float32)} for n in (2, 0, 1)], INFO, "m")
     assert json.loads(content)["outputs"] == [
         {"name": "scores", "datatype": "FP32", "shape": [3, 2], "data": [1, 1, 0, 0, 1, 0]}
@@ -132,6 +132,6 @@ def test_rows_of_different_lengths_are_filled_with_zeros():
 
 
 def test_nan_is_not_turned_into_null():
-    inference = tensors.Inference(ROW, (tensors.Output("logits", binary=False),))
+    inference = tensors.TensorRequest(ROW, (tensors.Output("logits", binary=False),))
     with pytest.raises(RequestError, match="NaN"):
         tensors.encode(inference, [{"logits": np.full(10, np.nan, np.float32)}], INFO, "m")

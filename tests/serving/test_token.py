@@ -16,7 +16,7 @@ def guarded(folder, tmp_path_factory):
 
 
 def ask(server, route, **options):
-    methods, path, _ = route
+    methods, path, *_ = route
     return server.http.request(methods.split()[0], path.format(model="pets", version=1), **options)
 
 

@@ -10,8 +10,8 @@ from torchcrate.builder.image.engine import containers
 from torchcrate.builder.image.engine.docker_api import Engine
 from torchcrate.builder.image.types import Base, SystemPackage
 from torchcrate.builder.image.wheels.indexes import GLIBC_MINOR
+from torchcrate.builder.settings.image import PYTHONS
 
-PYTHONS = ("3.11", "3.12", "3.13")
 _SCRIPT = r"""
 echo "python $(python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null)"
 echo "libc $(getconf GNU_LIBC_VERSION 2>/dev/null)"
@@ -26,7 +26,7 @@ EMULATION_REMEDY = (
 )
 
 
-def _probe(engine: Engine, image_id: str) -> dict[str, Any]:
+def _contents(engine: Engine, image_id: str) -> dict[str, Any]:
     key = cache.key_of(image_id, engine.target, _SCRIPT)
     if known := cache.recall("probes", key):
         return dict(known)
@@ -50,12 +50,12 @@ def _probe(engine: Engine, image_id: str) -> dict[str, Any]:
 
 
 def has_python(engine: Engine, image_id: str) -> bool:
-    return bool(_probe(engine, image_id)["python"])
+    return bool(_contents(engine, image_id)["python"])
 
 
 def describe(engine: Engine, choice: Choice, stage_id: str) -> Base:
     """The built `base` stage, if the runtime can live in it."""
-    found = _probe(engine, stage_id)
+    found = _contents(engine, stage_id)
     remedy = "Use a base such as python:3.12-slim or nvidia/cuda:13.0.3-base-ubuntu24.04."
     glibc = re.fullmatch(r"glibc 2\.(\d+).*", found["libc"])
     if not glibc or int(glibc[1]) < GLIBC_MINOR:

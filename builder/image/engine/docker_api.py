@@ -13,12 +13,7 @@ from typing import IO, Any, Self, cast
 import docker
 import requests
 import urllib3
-from docker.errors import (
-    APIError,
-    DockerException,
-    NotFound,
-    StreamParseError,
-)
+from docker.errors import APIError, DockerException, NotFound, StreamParseError
 from docker.types import DeviceRequest
 from docker.utils import version_gte
 
@@ -106,6 +101,10 @@ def _refusal(action: str, said: str) -> StepError:
     return StepError(f"The engine could not {action}: {said.strip()}", remedy if full else "")
 
 
+def failure_in(event: dict[str, Any]) -> str:
+    return str((event.get("errorDetail") or {}).get("message") or event.get("error") or "")
+
+
 def follow(events: Iterable[dict[str, Any]], action: str) -> str:
     """The text of a stream. The engine reports failures inside it, under HTTP 200."""
     text = ""
@@ -113,9 +112,9 @@ def follow(events: Iterable[dict[str, Any]], action: str) -> str:
         if said := event.get("stream", ""):
             progress.log.debug("%s", said.rstrip())
             text += said
-        failure = (event.get("errorDetail") or {}).get("message") or event.get("error")
+        failure = failure_in(event)
         if failure or "Error unpacking image" in said:
-            raise _refusal(action, "\n".join([failure or "", *text.splitlines()[-15:]]))
+            raise _refusal(action, "\n".join([failure, *text.splitlines()[-15:]]))
     return text
 
 

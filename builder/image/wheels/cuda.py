@@ -6,7 +6,6 @@ from importlib import metadata
 from pathlib import Path
 
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.serving.folder import Target
 
 _TABLE = json.loads(Path(__file__).with_suffix(".json").read_bytes())
@@ -39,18 +38,18 @@ def index_default() -> str | None:
     return str(known["default"]) if known else None
 
 
-def torch_build(device: Target, settings: ImageSettings) -> TorchBuild:
-    """For the installed torch, which exports the model. Refuses a pair that PyTorch does not publish."""
-    wanted = settings.cuda and _dotted(settings.cuda)
+def torch_build(device: Target, asked: str | None, platform: str) -> TorchBuild:
+    """For the installed torch, which exports the model. Refuses a CUDA that PyTorch has no build for."""
+    wanted = asked and _dotted(asked)
     if device == "cpu":
         if wanted:
-            raise InputError(f"CUDA={settings.cuda} has no use with DEVICE=cpu.", "Leave out one of the two.")
+            raise InputError(f"CUDA={asked} has no use with DEVICE=cpu.", "Leave out one of the two.")
         return TorchBuild("cpu")
     series = _series()
     if series not in _TABLE["torch"]:
         if wanted:
             raise InputError(
-                f"CUDA={settings.cuda}: this torchcrate knows no CUDA variants of torch {series}.",
+                f"CUDA={asked}: this torchcrate knows no CUDA variants of torch {series}.",
                 f"Leave CUDA out, upgrade torchcrate, or use torch {', '.join(_TABLE['torch'])}.",
             )
         return TorchBuild(None)
@@ -61,11 +60,11 @@ def torch_build(device: Target, settings: ImageSettings) -> TorchBuild:
     if cuda not in known["variants"]:
         others = [name for name, row in _TABLE["torch"].items() if cuda in row["variants"]]
         raise InputError(
-            f"CUDA={settings.cuda}: torch {series} has no build for CUDA {cuda}.",
+            f"CUDA={asked}: torch {series} has no build for CUDA {cuda}.",
             f"Choose one of {', '.join(known['variants'])}"
             + (f", or install torch {', '.join(others)}." if others else "."),
         )
-    arm = settings.platform == "linux/arm64"
+    arm = platform == "linux/arm64"
     in_default_index = cuda == known["default"] and not (arm and series in _ARM_CPU_ONLY)
     facts = _TABLE["cuda"][cuda]
     variant = None if in_default_index else f"cu{cuda.replace('.', '')}"

@@ -26,7 +26,9 @@ MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 
 
 @dataclass(frozen=True)
-class Target:
+class Interpreter:
+    """The Python that the wheels are for."""
+
     platform: str
     python: str
 
@@ -42,7 +44,7 @@ class Target:
 
 
 @cache
-def _ranks(target: Target) -> dict[tags.Tag, int]:
+def _ranks(target: Interpreter) -> dict[tags.Tag, int]:
     version = tuple(map(int, target.python.split(".")))
     abi = f"cp{target.python.replace('.', '')}"
     ordered = [
@@ -120,7 +122,7 @@ def _pip_settings() -> dict[str, str]:
 
 def offers(
     requirements: Sequence[str],
-    target: Target,
+    target: Interpreter,
     indexes: Indexes,
     *,
     pins: Iterable[str] = (),

@@ -16,7 +16,7 @@ from torchcrate.builder import cache, process, progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels.cuda import index_default
-from torchcrate.builder.image.wheels.indexes import Indexes, Offer, Target, offers
+from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter, Offer, offers
 
 TORCH_PACKAGES = ("torch", "torchvision")
 # What torch asks for and runs a saved model without, unless the model folder says otherwise.
@@ -27,7 +27,7 @@ _TORCH_DOWNLOAD_BYTES = 3_200_000_000
 @dataclass(frozen=True)
 class Needs:
     packages: tuple[str, ...]
-    target: Target
+    target: Interpreter
     indexes: Indexes
 
     def __str__(self) -> str:

@@ -17,7 +17,7 @@ from torchcrate.serving import logs
 _MAX_HEADER_BYTES = 64 * 1024
 # Kept from clients, for the GPU's driver, late imports, /metrics and the next `accept`.
 _SPARE_DESCRIPTORS = 256
-_LOOKS_A_TIMEOUT = 4
+_CHECKS_PER_TIMEOUT = 4
 
 
 def connection_class(timeout: float) -> type[asyncio.Protocol]:
@@ -29,8 +29,8 @@ def connection_class(timeout: float) -> type[asyncio.Protocol]:
         _header_bytes: int | None = None  # None unless headers are arriving
         _plain_head: bytes | None = None  # of a request that offered an upgrade, without the offer
         _watch: asyncio.TimerHandle | None = None
-        _unsent: int | None = None  # at the last look
-        _stalled_looks = 0
+        _unsent: int | None = None  # at the last check
+        _stalled_checks = 0
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
@@ -38,7 +38,7 @@ def connection_class(timeout: float) -> type[asyncio.Protocol]:
             # Proxies and browsers open connections ahead of need.
             self._close_after(self.timeout_keep_alive)
             idle[self] = None
-            if len(self.connections) > (most := _most_connections()):
+            if len(self.connections) > (most := _max_connections()):
                 logs.seldom("too many connections", most=most, remedy="Raise the limit on open files.")
                 oldest = next(one for one in idle if not one.transport.get_write_buffer_size())
                 del idle[oldest]
@@ -124,27 +124,30 @@ def connection_class(timeout: float) -> type[asyncio.Protocol]:
             """More was written, so earlier counts say nothing about the client."""
             self._unsent = None
             if self._watch is None:
-                self._watch = self.loop.call_later(timeout / _LOOKS_A_TIMEOUT, self._look_at_reader)
+                self._watch = self.loop.call_later(timeout / _CHECKS_PER_TIMEOUT, self._check_reader)
 
-        def _look_at_reader(self) -> None:
+        def _check_reader(self) -> None:
             self._watch = None
             if not (buffered := self.transport.get_write_buffer_size()):
                 return
-            descriptor = self.transport.get_extra_info("socket").fileno()
-            unsent = buffered + _unsent_by_kernel(descriptor)
-            self._stalled_looks = self._stalled_looks + 1 if unsent == self._unsent else 0
+            client = self.transport.get_extra_info("socket")
+            unsent = buffered + _unsent_by_kernel(client.fileno())
+            self._stalled_checks = self._stalled_checks + 1 if unsent == self._unsent else 0
             self._unsent = unsent
-            if self._stalled_looks < _LOOKS_A_TIMEOUT:
-                self._watch = self.loop.call_later(timeout / _LOOKS_A_TIMEOUT, self._look_at_reader)
+            if self._stalled_checks < _CHECKS_PER_TIMEOUT:
+                self._watch = self.loop.call_later(timeout / _CHECKS_PER_TIMEOUT, self._check_reader)
             else:
                 logs.seldom("answer not read", unsent_bytes=unsent, seconds=timeout)
-                _reset(descriptor)
+                # Drop the kernel's data and fail the pending write: uvloop ignores `abort` after `close`.
+                with suppress(OSError):
+                    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    client.shutdown(socket.SHUT_RDWR)
                 self.transport.abort()
 
     return Connection
 
 
-def _most_connections() -> int:
+def _max_connections() -> int:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit - min(_SPARE_DESCRIPTORS, limit // 2)
 
@@ -154,14 +157,3 @@ def _unsent_by_kernel(descriptor: int) -> int:
     with suppress(OSError):
         return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
     return 0
-
-
-def _reset(descriptor: int) -> None:
-    """Drop what the kernel holds too, and fail the pending write: uvloop ignores `abort` after `close`."""
-    borrowed = socket.socket(fileno=descriptor)
-    try:
-        with suppress(OSError):
-            borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            borrowed.shutdown(socket.SHUT_RDWR)
-    finally:
-        borrowed.detach()

@@ -1,4 +1,4 @@
-"""What happens around every request: the token, errors as JSON, headers, metrics and the log."""
+"""Middleware for every request: the token, errors as JSON, headers, metrics and the log."""
 
 import asyncio
 import base64
@@ -8,41 +8,37 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torchcrate.serving import logs
 from torchcrate.serving.errors import RequestError
-from torchcrate.serving.server.budget import without_frames
 from torchcrate.serving.server.http.responses import CLIENT_LEFT, error_response
 from torchcrate.serving.server.service import Service
 
 # The scope's key for an ExitStack that closes once the answer has been sent.
 UNTIL_SENT = "torchcrate.until_sent"
-_CLOSE = (b"connection", b"close")
 
 
 class Gateway:
     def __init__(self, app: ASGIApp, service: Service, is_health: Callable[[str], bool]) -> None:
         self._app, self._service, self._is_health = app, service, is_health
-        self._weights = (b"x-torchcrate-weights", f"sha256:{service.info.weights.sha256}".encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
-        headers = Headers(scope=scope)
-        authorised = _authorised(headers, self._service.config.token)
-        exchange = _Exchange(headers, receive, send, self._service, [self._weights] if authorised else [])
+        scope["app"] = self._app  # with this key set, Starlette raises a 405 rather than answering in text
+        exchange = _Exchange(self._service, Headers(scope=scope), receive, send)
         failure: Response | None = None
         reason = None
         try:
-            if not authorised and not self._is_health(scope["path"]):
+            if not exchange.authorised and not self._is_health(scope["path"]):
                 raise _unauthorised(scope["path"])
             with ExitStack() as scope[UNTIL_SENT]:
                 await self._app(scope, exchange.receive, exchange.send)
         except RequestError as error:
-            failure = error_response(error.status, reason := str(without_frames(error)))
+            failure = error_response(error.status, reason := str(error.without_frames()))
             if exchange.status:  # only a client's leaving interrupts an answer
                 exchange.status = CLIENT_LEFT
         except HTTPException as error:
@@ -78,15 +74,9 @@ class _Exchange:
     would never see the answer; so the rest is read, for a while, and thrown away.
     """
 
-    def __init__(
-        self,
-        headers: Headers,
-        receive: Receive,
-        send: Send,
-        service: Service,
-        added: list[tuple[bytes, bytes]],
-    ) -> None:
-        self._receive, self._send, self._service, self._added = receive, send, service, added
+    def __init__(self, service: Service, headers: Headers, receive: Receive, send: Send) -> None:
+        self._service, self._receive, self._send = service, receive, send
+        self.authorised = _authorised(headers, service.config.token)
         self._unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         self._awaits_continue = "expect" in headers
         self._lingers = False
@@ -103,8 +93,11 @@ class _Exchange:
             self.status = message["status"]
             never_comes = self._unread and (self._awaits_continue or self.status == 408)
             self._lingers = self._unread and not never_comes
-            closes = never_comes or self._service.draining or (self._unread and self.status == 413)
-            message["headers"] = [*message["headers"], *self._added, *([_CLOSE] if closes else [])]
+            headers = MutableHeaders(scope=message)
+            if self.authorised:
+                headers.append("X-Torchcrate-Weights", f"sha256:{self._service.info.weights.sha256}")
+            if never_comes or self._service.draining or (self._unread and self.status == 413):
+                headers.append("Connection", "close")
         elif self._lingers:
             message["more_body"] = True
         await self._send(message)

@@ -1,4 +1,4 @@
-"""Taking in a request for the model: its body, within limits, and its work, while the client waits."""
+"""Reads a request's body within the limits, and cancels its work if the client disconnects."""
 
 import asyncio
 import functools
@@ -6,14 +6,14 @@ import io
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from torchcrate.serving.errors import RequestError
-from torchcrate.serving.server.budget import Claim
 from torchcrate.serving.server.config import MIB
 from torchcrate.serving.server.http.gateway import UNTIL_SENT
 from torchcrate.serving.server.http.responses import CLIENT_LEFT, departure
+from torchcrate.serving.server.memory_budget import Claim
 from torchcrate.serving.server.service import Service
 
 Endpoint = Callable[[Service, Request], Awaitable[Response]]
@@ -30,28 +30,25 @@ def with_body(handle: Callable[[Service, Request, "Body"], Awaitable[Response]])
     @functools.wraps(handle)
     async def endpoint(service: Service, request: Request) -> Response:
         body = Body(service, request.scope[UNTIL_SENT].enter_context(service.request()))
-        await body.read(request)
-        # Only now, so that slow uploads cannot fill the queue.
-        with service.queue_places(1):
-            return await _while_connected(request, functools.partial(handle, service, request, body))
+
+        async def watch() -> None:
+            await departure(request.receive)
+            connected.reschedule(0)
+
+        try:
+            await body.read(request)
+            # Only now, so that slow uploads cannot fill the queue.
+            with service.queue_places(1):
+                async with asyncio.timeout(None) as connected:
+                    watcher = asyncio.create_task(watch())
+                    try:
+                        return await handle(service, request, body)
+                    finally:
+                        watcher.cancel()
+        except (ClientDisconnect, TimeoutError):
+            raise RequestError(CLIENT_LEFT, "The client left.") from None
 
     return endpoint
-
-
-async def _while_connected(request: Request, work: Callable[[], Awaitable[Response]]) -> Response:
-    async def watch() -> None:
-        await departure(request.receive)
-        patience.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as patience:
-            watcher = asyncio.create_task(watch())
-            try:
-                return await work()
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        raise RequestError(CLIENT_LEFT, "The client left.") from None
 
 
 class Body:
@@ -68,23 +65,18 @@ class Body:
         self.claim.check(announced)
         loop, seconds = asyncio.get_running_loop(), self._service.config.upload_timeout
         received = milestone = 0
-        more = True
         try:
-            async with asyncio.timeout(seconds) as patience:
-                while more:
-                    message = await request.receive()
-                    if message["type"] == "http.disconnect":
-                        raise RequestError(CLIENT_LEFT, "The client left.")
-                    chunk, more = message.get("body", b""), message.get("more_body", False)
+            async with asyncio.timeout(seconds) as timeout:
+                async for chunk in request.stream():  # the last one is empty
                     received += len(chunk)
                     self._check_size(received)
-                    if more and received >= milestone + _PROGRESS_BYTES:
+                    if received >= milestone + _PROGRESS_BYTES:
                         milestone = received
-                        patience.reschedule(loop.time() + seconds)
+                        timeout.reschedule(loop.time() + seconds)
                     if inflater is None:
                         self._keep(chunk)
                         continue
-                    for piece in inflater.feed(chunk, last=not more):
+                    for piece in inflater.feed(chunk):
                         self._keep(piece)
                         await asyncio.sleep(0)  # a few bytes can inflate for a long time
         except TimeoutError:
@@ -109,8 +101,10 @@ class _Inflater:
     def __init__(self) -> None:
         self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
 
-    def feed(self, chunk: bytes, last: bool) -> Iterator[bytes]:
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
         """In small pieces, so that the size is checked before the memory is spent."""
+        if not chunk and not self._stream.eof:
+            raise RequestError(400, "The compressed body is cut short.")
         piece = b""
         while chunk or (len(piece) == _INFLATE_STEP and not self._stream.eof):
             if self._stream.eof:  # gzip allows one member after another
@@ -121,8 +115,6 @@ class _Inflater:
                 raise RequestError(400, f"The body does not match its Content-Encoding: {error}.") from None
             chunk = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
             yield piece
-        if last and not self._stream.eof:
-            raise RequestError(400, "The compressed body is cut short.")
 
 
 def _inflater(encoding: str) -> _Inflater | None:

@@ -1,139 +1,140 @@
-"""The OpenAPI document, for the model being served."""
+"""The OpenAPI document, derived from the table of routes, the model's signature and its task's schema."""
 
 import re
-
-from starlette.requests import Request
-from starlette.responses import Response
+from collections import defaultdict
 
 from torchcrate import __version__
-from torchcrate.serving.server.http.responses import json_response
+from torchcrate.serving.folder import ModelInfo
+from torchcrate.serving.server.http import tensors
+from torchcrate.serving.server.http.intake import Endpoint
 from torchcrate.serving.server.service import Service
+from torchcrate.serving.tasks.base import Options
 from torchcrate.serving.tasks.schema import INTEGER, NUMBER, TEXT, Schema, array, record
 
-_FILE = {"type": "string", "format": "binary"}
-_ERRORS = {
-    "400": "The picture or the request cannot be read.",
-    "401": "The token is missing or wrong.",
-    "408": "The upload stalled.",
-    "413": "The body or the outputs that it asks for are too large, or it holds too many pictures.",
-    "415": "The Content-Encoding is neither gzip nor deflate.",
-    "422": "The picture is past the limit on pixels or aspect ratio, or a parameter is out of range.",
-    "429": "The queue is full.",
-    "500": "The model failed on this input.",
-    "503": "The server is starting or stopping.",
-}
+# Methods, path, the endpoint, whose docstring is the summary, and the rest of its OpenAPI operation.
+Routes = list[tuple[str, str, Endpoint, Schema]]
 
 
-def _reference(name: str) -> Schema:
+def _ref(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-def _json(description: str, schema: Schema) -> Schema:
-    return {"description": description, "content": {"application/json": {"schema": schema}}}
+def _json(description: str, schema: Schema, *other_types: str) -> Schema:
+    content = {"application/json": {"schema": schema}, **{name: {} for name in other_types}}
+    return {"description": description, "content": content}
 
 
-_TENSOR = record(
-    {"data": array({}), "parameters": {"type": "object"}}, name=TEXT, datatype=TEXT, shape=array(INTEGER)
-)
-_FAILURES = {status: _json(text, _reference("Error")) for status, text in _ERRORS.items()}
+def _parameter(name: str, place: str, description: str, **schema: object) -> Schema:
+    presence = {"required": True} if place == "path" else {"allowEmptyValue": True}
+    return {"name": name, "in": place, "description": description, "schema": schema, **presence}
 
 
-def _picture_route(summary: str, answer: Schema) -> Schema:
-    options = {
-        "top_k": ("How many classes a classifier names.", {**INTEGER, "minimum": 1, "default": 5}),
-        "min_score": ("The lowest score of a detection.", {**NUMBER, "minimum": 0, "maximum": 1}),
+_OBJECT, _FILE = {"type": "object"}, {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "properties": {"file": array(_FILE)}, "description": "Any field name will do."}
+_PICTURES = {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _FORM}}
+_OPTIONS = [
+    _parameter("top_k", "query", "How many classes to name.", **INTEGER, minimum=1, default=Options.top_k),
+    _parameter("min_score", "query", "The lowest score of a detection.", **NUMBER, minimum=0, maximum=1),
+]
+_FAILURES = {
+    status: _json(description, _ref("Error"))
+    for status, description in {
+        "400": "The picture or the request cannot be read.",
+        "408": "The upload stalled.",
+        "413": "The body or the outputs that it asks for are too large, or it holds too many pictures.",
+        "415": "The Content-Encoding is neither gzip nor deflate.",
+        "422": "The picture is past the limit on pixels or aspect ratio, or a parameter is out of range.",
+        "429": "The queue is full.",
+        "500": "The model failed on this input.",
+        "503": "The server is starting or stopping.",
+    }.items()
+}
+
+JSON = {"responses": {"200": _json("OK.", _OBJECT)}}
+PAGE = {"responses": {"200": {"description": "OK.", "content": {"text/html": {}}}}}
+METRICS = {
+    "responses": {
+        "200": {"description": "OK.", "content": {"text/plain": {}, "application/openmetrics-text": {}}}
     }
-    form = {"type": "object", "properties": {"file": array(_FILE)}, "description": "Any field name will do."}
-    return {
-        "summary": summary,
-        "parameters": [
-            {"name": name, "in": "query", "description": text, "schema": schema}
-            for name, (text, schema) in options.items()
-        ],
-        "requestBody": {
-            "required": True,
-            "content": {
-                "application/octet-stream": {"schema": _FILE},
-                "multipart/form-data": {"schema": form},
-            },
-        },
-        "responses": {"200": _json("The answer.", answer), **_FAILURES},
+}
+PROBE = {"responses": {"200": _json("Yes.", _OBJECT), "503": _json("No.", _OBJECT)}}
+PING = {"responses": {"200": _json("Yes.", _OBJECT), "500": _json("No.", _OBJECT)}}
+PREDICT = {
+    "parameters": _OPTIONS,
+    "requestBody": {"required": True, "content": _PICTURES},
+    "responses": {"200": _json("The answer.", {"oneOf": [_ref("Prediction"), _ref("Results")]}), **_FAILURES},
+}
+TORCHSERVE = {**PREDICT, "responses": {"200": _json("The answer.", {}), **_FAILURES}}
+_BINARY = "With Inference-Header-Content-Length, binary tensors follow the JSON."
+INFER = {
+    "requestBody": {"required": True, **_json(_BINARY, _ref("InferRequest"))},
+    "responses": {"200": _json(_BINARY, _ref("InferResponse"), "application/octet-stream"), **_FAILURES},
+}
+
+
+def document(service: Service, guarded: Routes, unguarded: Routes) -> Schema:
+    in_path = {
+        "model": _parameter("model", "path", "The model's name.", **TEXT, default=service.name),
+        "version": _parameter("version", "path", "The only version.", **TEXT, enum=["1", "1.0"]),
     }
-
-
-def _infer_route() -> Schema:
-    wanted = array(record({"parameters": {"type": "object"}}, name=TEXT))
-    request = record({"id": TEXT, "parameters": {"type": "object"}, "outputs": wanted}, inputs=array(_TENSOR))
-    response = record({"id": TEXT}, model_name=TEXT, outputs=array(_TENSOR))
-    return {
-        "summary": "Open Inference Protocol: a normalised FP32 batch in, the model's raw outputs out",
-        "requestBody": _json(
-            "With Inference-Header-Content-Length, binary tensors follow the JSON.", request
-        ),
-        "responses": {"200": _json("The outputs.", response), **_FAILURES},
-    }
-
-
-def _get(summary: str, media_type: str = "application/json") -> Schema:
-    return {
-        "get": {
-            "summary": summary,
-            "responses": {"200": {"description": summary, "content": {media_type: {}}}},
-        }
-    }
-
-
-def _probe(summary: str, failing: str = "503") -> Schema:
-    responses = {"200": _json("Yes.", {"type": "object"}), failing: _json("No.", {"type": "object"})}
-    return {"get": {"summary": summary, "security": [], "responses": responses}}
-
-
-def _paths(name: str) -> Schema:
-    answer = {"oneOf": [_reference("Prediction"), _reference("Results")]}
-    paths = {
-        "/predict": {"post": _picture_route("Predict for one picture, or for several in a form", answer)},
-        "/invocations": {"post": _picture_route("SageMaker's name for /predict", answer)},
-        "/predictions/{model}": {"post": _picture_route("Predict, and answer in TorchServe's form", {})},
-        "/v2": _get("The server's metadata"),
-        "/v2/models/{model}": _get("The model's inputs and outputs"),
-        "/v2/models/{model}/config": _get("The model's configuration, in Triton's form"),
-        "/v2/models/{model}/infer": {"post": _infer_route()},
-        "/v2/models/{model}/ready": _probe("Whether the model takes requests"),
-        "/v2/health/live": _probe("Whether the server is alive"),
-        "/v2/health/ready": _probe("Whether the server takes requests"),
-        "/health/live": _probe("Whether the server is alive"),
-        "/health/ready": _probe("Whether the server takes requests"),
-        "/ping": _probe("Readiness, for TorchServe's and SageMaker's clients", "500"),
-        "/metrics": _get("Prometheus metrics", "text/plain"),
-    }
-    model = {"name": "model", "in": "path", "required": True, "schema": {**TEXT, "default": name}}
-    for path, item in paths.items():
-        for operation in item.values():
-            operation["operationId"] = "_".join(re.findall(r"\w+", path))
-        if "{model}" in path:
-            item["parameters"] = [model]
-    return paths
-
-
-async def document(service: Service, request: Request) -> Response:
-    result = {
-        "anyOf": [_reference("Prediction"), _reference("Error")],
-        **record({"status": INTEGER}, name=TEXT),
-    }
+    paths: Schema = defaultdict(dict)
+    for route in guarded + unguarded:
+        methods, path, endpoint, operation = route
+        needs_token = service.config.token and route in guarded
+        responses = dict(operation["responses"])
+        if needs_token:
+            responses["401"] = _json("The token is missing or wrong.", _ref("Error"))
+        if names := re.findall("{(.+?)}", path):
+            responses["404"] = _json("The server has no such model or version.", _ref("Error"))
+            paths[path]["parameters"] = [in_path[name] for name in names]
+        for index, method in enumerate(methods.lower().split()):
+            words = re.findall(r"\w+", path) or ["page"]
+            paths[path][method] = operation | {
+                "summary": endpoint.__doc__,
+                "operationId": "_".join([*words, method] if index else words),
+                "security": [{"token": []}] if needs_token else [],
+                "responses": responses,
+            }
+    result = {"anyOf": [_ref("Prediction"), _ref("Error")], **record({"status": INTEGER}, name=TEXT)}
     schemas = {
         "Prediction": service.predictor.task.schema,
         "Results": record(results=array(result)),
         "Error": record(error=TEXT),
+        **_infer_schemas(service.info),
     }
-    return json_response(
-        {
-            "openapi": "3.1.0",
-            "info": {"title": service.name, "version": __version__, "description": "Served by torchcrate."},
-            "paths": _paths(service.name),
-            "components": {
-                "schemas": schemas,
-                "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-            },
-            "security": [{"token": []}] if service.config.token else [],
-        }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": service.name, "version": __version__, "description": "Served by torchcrate."},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _infer_schemas(info: ModelInfo) -> Schema:
+    def optional(schema: Schema) -> Schema:
+        """The server takes any empty value for a missing one."""
+        return {"anyOf": [schema, {"enum": [None, False, 0, "", [], {}]}]}
+
+    sides = [{**INTEGER, "minimum": 1, "maximum": tensors.MAX_ROWS}]
+    sides += [{"const": side} for side in tensors.input_shape(info)[1:]]
+    shape = {"type": "array", "prefixItems": sides, "minItems": 4, "maxItems": 4}
+    parameters = {"parameters": optional(_OBJECT)}
+    data = {"data": array({"type": ["number", "array"]})}
+    tensor = record(
+        data | parameters, name={"const": info.input.name}, datatype={"const": "FP32"}, shape=shape
     )
+    wanted = {
+        **array(record(parameters, name={"enum": [spec.name for spec in info.outputs]})),
+        "uniqueItems": True,
+    }
+    extras = {"id": {"type": ["string", "null"]}, "outputs": optional(wanted), **parameters}
+    output = record(
+        {"data": array({}), "parameters": _OBJECT}, name=TEXT, datatype=TEXT, shape=array(INTEGER)
+    )
+    return {
+        "InferRequest": record(extras, inputs={**array(tensor), "minItems": 1, "maxItems": 1}),
+        "InferResponse": record({"id": TEXT}, model_name=TEXT, model_version=TEXT, outputs=array(output)),
+    }

@@ -11,15 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from torchcrate.serving.errors import RequestError
-from torchcrate.serving.server.budget import without_frames
 from torchcrate.serving.server.http import uploads
 from torchcrate.serving.server.http.intake import Body, with_body
-from torchcrate.serving.server.http.responses import Answer
+from torchcrate.serving.server.http.responses import PacedResponse
 from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.thread_pool import Job
-from torchcrate.serving.tasks.base import Options
+from torchcrate.serving.server.thread_pool import Worker
+from torchcrate.serving.tasks.base import Answer, Options
 
-_Prediction = dict[str, Any]
 _INLINE_BYTES = 256 * 1024
 # A part is gathered, and then copied.
 _FORM_COPIES = 2
@@ -28,32 +26,33 @@ _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 @with_body
 async def predict(service: Service, request: Request, body: Body) -> Response:
+    """Predict for one picture, or for several in a form"""
     return await _answer(service, request, body, lambda prediction: prediction)
 
 
 @with_body
 async def torchserve(service: Service, request: Request, body: Body) -> Response:
+    """Predict, and answer in TorchServe's form"""
     return await _answer(service, request, body, service.predictor.task.for_torchserve)
 
 
-async def _answer(
-    service: Service, request: Request, body: Body, shape: Callable[[_Prediction], Any]
-) -> Response:
+async def _answer(service: Service, request: Request, body: Body, shape: Callable[[Answer], Any]) -> Response:
     options, claim = _options(request), body.claim
     pictures = await _pictures(service, request.headers.get("content-type", ""), body.take())
     if len(pictures) == 1:
         picture = pictures.pop().data
-        return Answer([await service.predict(claim, picture, lambda p: orjson.dumps(shape(p)), options)])
-    failures: dict[int, _Prediction] = {}
+        content = await service.predict(claim, picture, lambda answer: orjson.dumps(shape(answer)), options)
+        return PacedResponse([content])
+    failures: dict[int, Answer] = {}
 
     async def result(index: int, picture: uploads.Upload) -> bytes:
-        def encode(prediction: _Prediction) -> bytes:
+        def encode(prediction: Answer) -> bytes:
             return orjson.dumps(shape({"name": picture.name, **prediction}))
 
         try:
             return await service.predict(claim, picture.data, encode, options)
         except RequestError as error:
-            reason = str(without_frames(error))
+            reason = str(error.without_frames())
             failures[index] = {"name": picture.name, "error": reason, "status": error.status}
             return orjson.dumps(failures[index])
 
@@ -68,7 +67,7 @@ async def _answer(
             b'{"error":%b,"results":[' % orjson.dumps(failures[0]["error"]),
         )
     separated = [part for task in results for part in (b",", task.result())]
-    return Answer([opening, *separated[1:], b"]}"], status)
+    return PacedResponse([opening, *separated[1:], b"]}"], status)
 
 
 async def _pictures(service: Service, content_type: str, body: bytes) -> list[uploads.Upload]:
@@ -76,12 +75,12 @@ async def _pictures(service: Service, content_type: str, body: bytes) -> list[up
     if not uploads.is_form(body, content_type):
         return [uploads.Upload(body)]
 
-    def parse(job: Job | None = None) -> list[uploads.Upload]:
-        if job:
-            job.reserve(_FORM_COPIES * len(body))
+    def parse(worker: Worker | None = None) -> list[uploads.Upload]:
+        if worker:
+            worker.reserve(_FORM_COPIES * len(body))
         return uploads.form_pictures(body, content_type, service.config.max_queue)
 
-    return parse() if len(body) <= _INLINE_BYTES else await service.workers.run(parse)
+    return parse() if len(body) <= _INLINE_BYTES else await service.pool.run(parse)
 
 
 def _options(request: Request) -> Options:

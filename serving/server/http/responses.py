@@ -1,4 +1,4 @@
-"""Answers. Every error has the form `{"error": "a sentence"}`."""
+"""HTTP responses. Every error has the form `{"error": "a sentence"}`."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ CLIENT_LEFT = 499
 _PIECE_BYTES = 256 * 1024
 
 
-class Answer(Response):
+class PacedResponse(Response):
     """Sent at the client's pace. In one write, a copy would wait in the connection, outside the budget.
 
     The request's body must have been read.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from torchcrate.serving import tasks
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
+from torchcrate.serving.server.tensor_requests import Output, TensorRequest
 
 MAX_ROWS = 4096
 _Kind = TypeVar("_Kind")
@@ -23,20 +23,6 @@ _KIND_NAMES = {
     bool: "true or false",
     int: "a whole number",
 }
-
-
-@dataclass(frozen=True)
-class Output:
-    name: str
-    binary: bool
-    classes: int = 0  # how many of the best to name, in place of the tensor
-
-
-@dataclass(frozen=True)
-class Inference:
-    inputs: Batch
-    outputs: tuple[Output, ...]
-    id: str | None = None
 
 
 def datatype(dtype: str | np.dtype[Any]) -> str:
@@ -58,24 +44,26 @@ def json_length(header: str | None, body: bytes) -> int:
     return int(header)
 
 
-def parse(body: bytes, header: str | None, info: ModelInfo) -> Inference:
+def parse(body: bytes, header: str | None, info: ModelInfo) -> TensorRequest:
     length = json_length(header, body)
     binary = memoryview(body)[length:]
     if header is not None and length == 0:
         row_bytes = 4 * math.prod(input_shape(info)[1:])
         shape = [max(1, len(binary) // row_bytes), *input_shape(info)[1:]]
         outputs = tuple(Output(spec.name, binary=True) for spec in info.outputs)
-        return Inference(_finite(_from_binary(binary, _shape(shape, info))), outputs)
+        return TensorRequest(_finite(_from_binary(binary, _shape(shape, info))), outputs)
     try:
         request = _typed(orjson.loads(memoryview(body)[:length]), dict, "The request")
     except orjson.JSONDecodeError as error:
         raise _bad(f"The request is not JSON: {error}. Pictures go to /predict.") from None
     identifier = None if request.get("id") is None else _typed(request["id"], str, "`id`")
     outputs = _outputs(request, info)
-    return Inference(_finite(_input(request, binary, info)), outputs, identifier)
+    return TensorRequest(_finite(_input(request, binary, info)), outputs, identifier)
 
 
-def encode(inference: Inference, rows: Sequence[Row], info: ModelInfo, name: str) -> tuple[bytes, int | None]:
+def encode(
+    inference: TensorRequest, rows: Sequence[Row], info: ModelInfo, name: str
+) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if tensors follow that."""
     described, tails = [], []
     for output in inference.outputs:

@@ -24,29 +24,14 @@ def is_form(body: bytes, content_type: str) -> bool:
     return content_type.lower().startswith("multipart/") and not formats.is_listed(body)
 
 
-def form_pictures(body: bytes, content_type: str, most: int) -> list[Upload]:
+def form_pictures(body: bytes, content_type: str, limit: int) -> list[Upload]:
     """Under any field name. Text fields beside them are left out."""
     parts: list[Upload] = []
-    try:
-        _read_parts(body, content_type, most, parts)
-        return _pictures(parts)
-    finally:
-        parts.clear()  # the parser refers to itself, so it and this list outlive the call
-
-
-def _pictures(parts: list[Upload]) -> list[Upload]:
-    pictures = [part for part in parts if part.is_file or formats.is_listed(part.data)] or parts[:1]
-    if not pictures:
-        raise RequestError(400, "The form holds no picture. Add one as a file, under any field name.")
-    return pictures
-
-
-def _read_parts(body: bytes, content_type: str, most: int, parts: list[Upload]) -> None:
     headers, content, ended = bytearray(), bytearray(), list[bool]()
 
     def end_part() -> None:
-        if len(parts) >= most + _SPARE_FIELDS:
-            raise RequestError(413, f"A request can hold {most} pictures at most. Send them in several.")
+        if len(parts) >= limit + _SPARE_FIELDS:
+            raise RequestError(413, f"A request can hold {limit} pictures at most. Send them in several.")
         parts.append(_upload(bytes(headers), bytes(content)))
         headers.clear()
         content.clear()
@@ -67,9 +52,14 @@ def _read_parts(body: bytes, content_type: str, most: int, parts: list[Upload]) 
         ).write(body)
         if not ended:
             raise FormParserError("it ends before its closing boundary")
+        if not parts:
+            raise RequestError(400, "The form holds no picture. Add one as a file, under any field name.")
+        return [part for part in parts if part.is_file or formats.is_listed(part.data)] or parts[:1]
     except ValueError as error:
         raise RequestError(400, f"The multipart form cannot be read: {error}.") from None
     finally:
+        # The parser refers to itself, so it and these two outlive the call.
+        parts.clear()
         content.clear()
 
 

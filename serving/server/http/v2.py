@@ -13,29 +13,32 @@ from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.server.http import tensors
 from torchcrate.serving.server.http.intake import Body, with_body
-from torchcrate.serving.server.http.output_budget import answer_tensors
-from torchcrate.serving.server.http.responses import Answer, json_response
+from torchcrate.serving.server.http.responses import PacedResponse, json_response
 from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.thread_pool import Job
+from torchcrate.serving.server.tensor_requests import TensorRequest, answer_tensors
+from torchcrate.serving.server.thread_pool import Worker
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 # Parsed, the three bytes of `[],` become a Python list and a node of the parser's own.
-_MEMORY_A_JSON_BYTE = 32
+_MEMORY_PER_JSON_BYTE = 32
 # Binary data is aligned, and searched for NaN.
-_MEMORY_A_BINARY_BYTE = 2
+_MEMORY_PER_BINARY_BYTE = 2
 
 
 async def server_metadata(service: Service, request: Request) -> Response:
+    """The server's metadata"""
     extensions = ["binary_tensor_data", "classification", "model_configuration"]
     return json_response({"name": "torchcrate", "version": __version__, "extensions": extensions})
 
 
 async def model_metadata(service: Service, request: Request) -> Response:
+    """The model's inputs and outputs"""
     return json_response({"name": service.name, "versions": ["1"], **_signature(service.info)})
 
 
 async def model_config(service: Service, request: Request) -> Response:
+    """The model's configuration, in Triton's form"""
     signature = _signature(service.info)
 
     def described(tensor: dict[str, Any]) -> dict[str, Any]:
@@ -58,13 +61,14 @@ async def model_config(service: Service, request: Request) -> Response:
 
 @with_body
 async def infer(service: Service, request: Request, body: Body) -> Response:
+    """Open Inference Protocol: a normalised FP32 batch in, the model's raw outputs out"""
     coding = _accepted_coding(request.headers.get("accept-encoding", ""))
     headers = {"Content-Encoding": coding} if coding else {}
 
-    def parse(job: Job) -> tensors.Inference:
+    def parse(worker: Worker) -> TensorRequest:
         data, header = body.take(), request.headers.get(_JSON_LENGTH)
         length = tensors.json_length(header, data)
-        job.reserve(_MEMORY_A_JSON_BYTE * length + _MEMORY_A_BINARY_BYTE * (len(data) - length))
+        worker.reserve(_MEMORY_PER_JSON_BYTE * length + _MEMORY_PER_BINARY_BYTE * (len(data) - length))
         return tensors.parse(data, header, service.info)
 
     def encode(rows: list[Row]) -> bytes:
@@ -73,12 +77,12 @@ async def infer(service: Service, request: Request, body: Body) -> Response:
             headers[_JSON_LENGTH] = str(length)
         return zlib.compress(content, 1, _WINDOW_BITS[coding]) if coding else content
 
-    inference = await service.workers.run(parse)
+    inference = await service.pool.run(parse)
     # The inputs take the body's place, and `0,` is shorter than its float.
     body.claim.add(max(0, inference.inputs.nbytes - body.claim.size))
     content = await answer_tensors(service, body.claim, inference, encode)
     media_type = "application/octet-stream" if _JSON_LENGTH in headers else "application/json"
-    return Answer([content], 200, headers, media_type)
+    return PacedResponse([content], 200, headers, media_type)
 
 
 def _signature(info: ModelInfo) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from threading import Condition
 
 
-class Line:
-    """Uploads share it until one is cut off, and then take turns.
+class UploadTurns:
+    """Uploads run side by side until one is cut off, and then take turns.
 
-    A registry may limit an upload's time (GHCR: ten minutes), which a part of a slow line never meets.
+    A registry may limit an upload's time (GHCR: ten minutes), too short for a share of a slow link.
     """
 
     def __init__(self) -> None:

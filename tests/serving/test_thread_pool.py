@@ -6,8 +6,8 @@ import pytest
 
 from tests.serving.process import PATIENCE
 from torchcrate.serving.errors import RequestError
-from torchcrate.serving.server.budget import Scratch
-from torchcrate.serving.server.thread_pool import Workers
+from torchcrate.serving.server.memory_budget import Scratch
+from torchcrate.serving.server.thread_pool import ThreadPool
 
 
 def test_work_runs_in_parallel_up_to_the_memory_bound():
@@ -23,8 +23,8 @@ def test_work_runs_in_parallel_up_to_the_memory_bound():
         running.remove(threading.get_ident())
 
     async def main():
-        workers = Workers(8, Scratch(100))
-        await asyncio.gather(*(workers.run(work) for _ in range(24)))
+        pool = ThreadPool(8, Scratch(100))
+        await asyncio.gather(*(pool.run(work) for _ in range(24)))
 
     asyncio.run(main())
     assert max(counts) == 3
@@ -36,12 +36,12 @@ def test_work_past_the_bound_is_refused_and_a_failure_frees_its_memory():
         raise ValueError
 
     async def main():
-        workers = Workers(1, Scratch(100))
+        pool = ThreadPool(1, Scratch(100))
         with pytest.raises(RequestError, match="TORCHCRATE_DECODE_MEMORY_MB"):
-            await workers.run(lambda job: job.reserve(101))
+            await pool.run(lambda job: job.reserve(101))
         with pytest.raises(ValueError):
-            await workers.run(fail)
-        await asyncio.wait_for(workers.run(lambda job: job.reserve(100)), PATIENCE)
+            await pool.run(fail)
+        await asyncio.wait_for(pool.run(lambda job: job.reserve(100)), PATIENCE)
 
     asyncio.run(main())
 
@@ -50,9 +50,9 @@ def test_cancelled_work_that_has_not_begun_is_dropped():
     done, go = [], threading.Event()
 
     async def main():
-        workers = Workers(1, Scratch(1))
+        pool = ThreadPool(1, Scratch(1))
         jobs = [lambda _: go.wait(PATIENCE), lambda _: done.append("dropped"), lambda _: done.append("kept")]
-        first, dropped, kept = (asyncio.create_task(workers.run(job)) for job in jobs)
+        first, dropped, kept = (asyncio.create_task(pool.run(job)) for job in jobs)
         await asyncio.sleep(0)
         dropped.cancel()
         await asyncio.wait([dropped])

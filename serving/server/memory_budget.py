@@ -1,4 +1,4 @@
-"""The memory of all requests, from their first byte in to their last byte out. It knows no protocol.
+"""Counts and limits the memory of all requests, from their first byte in to their last byte out.
 
 The shares are taken in one order, so no two requests can wait for each other:
 
@@ -60,7 +60,7 @@ class Claim:
         self.check(more)
         self._count(more)
 
-    def answer(self, size: int, in_place_of: int) -> None:
+    def add_answer(self, size: int, in_place_of: int) -> None:
         if size > _SMALL_ANSWER:
             self.check(size - in_place_of)
         self._count(size - in_place_of)
@@ -81,8 +81,8 @@ class _Batch:
     held: int = 0
 
 
-class Room:
-    """For some rows' inputs and outputs. `rows` is emptied when the room is given back."""
+class Reservation:
+    """Memory for some rows' inputs and outputs. `rows` is emptied when it is released."""
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
@@ -101,38 +101,38 @@ class Tensors:
         self._freed = asyncio.Event()
 
     @asynccontextmanager
-    async def room(self, count: int) -> AsyncIterator[Room]:
+    async def reserve(self, count: int) -> AsyncIterator[Reservation]:
         """Wait, in the order of arrival, until `count` rows fit."""
         async with self._turnstile:
             while self.used + (held := min(count * self._row_bytes, self.size)) > self.size:
                 self._freed.clear()
                 await self._freed.wait()
             self.used += held
-        room = Room()
+        reservation = Reservation()
         try:
-            yield room
+            yield reservation
         finally:
-            self._give_back(room, held)
+            self._release(reservation, held)
 
-    def fill(self, room: Room, row: Row, input_bytes: int) -> None:
+    def fill(self, reservation: Reservation, row: Row, input_bytes: int) -> None:
         # Where outputs vary, later rows count as the largest so far.
         self._row_bytes = max(self._row_bytes, input_bytes + sum(array.nbytes for array in row.values()))
         largest = max(row.values(), key=lambda array: array.nbytes)
         key = id(largest if largest.base is None else largest.base)
         self._batches.setdefault(key, _Batch()).users += 1
-        room.rows.append(row)
-        room.batches.append(key)
+        reservation.rows.append(row)
+        reservation.batches.append(key)
 
-    def _give_back(self, room: Room, held: int) -> None:
-        each, rest = divmod(held, len(room.batches)) if room.batches else (0, held)
+    def _release(self, reservation: Reservation, held: int) -> None:
+        each, rest = divmod(held, len(reservation.batches)) if reservation.batches else (0, held)
         self.used -= rest
-        for key in room.batches:
+        for key in reservation.batches:
             batch = self._batches[key]
             batch.users -= 1
             batch.held += each
             if not batch.users:
                 self.used -= self._batches.pop(key).held
-        room.rows.clear()
+        reservation.rows.clear()
         self._freed.set()
 
 
@@ -161,13 +161,7 @@ class Scratch:
                 check()
             self.used += size
 
-    def give_back(self, size: int) -> None:
+    def release(self, size: int) -> None:
         with self._freed:
             self.used -= size
             self._freed.notify()
-
-
-def without_frames(error: RequestError) -> RequestError:
-    """A traceback keeps its frames' arrays, often in a cycle that lasts until the next garbage collection."""
-    error.__context__ = error.__cause__ = None
-    return error.with_traceback(None)
