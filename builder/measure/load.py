@@ -139,7 +139,7 @@ def run(
                 if stop.is_set() or not seconds:
                     return
 
-    threads = [threading.Thread(endpoint=client, daemon=True) for _ in range(clients)]
+    threads = [threading.Thread(target=client, daemon=True) for _ in range(clients)]
     started = time.perf_counter()
     try:
         for thread in threads:

@@ -39,10 +39,10 @@ def compile_libraries() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     ours = (
         "builder.cli.push",
-        "builder.ship.push",
-        "builder.report",
-        "builder.model.convert",
-        "serving.server",
+        "builder.registry.publish",
+        "builder.workflows.report",
+        "builder.export.convert",
+        "serving.main",
     )
     modules = ", ".join(["torchvision", "safetensors.torch", *(f"torchcrate.{name}" for name in ours)])
     subprocess.run([sys.executable, "-c", f"import {modules}"], check=True)
