@@ -95,14 +95,12 @@ def locked(name: str) -> Iterator[None]:
     """Exclude other threads and processes. The system frees the lock when its holder is killed."""
     lock = FileLock(folder("locks") / f"{name}.lock")
     try:
-        lock.acquire(timeout=2)
+        held = lock.acquire(timeout=2)
     except Timeout:
         with progress.step("Waiting for another torchcrate run"):
-            lock.acquire()
-    try:
+            held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def _contents(path: Path) -> dict[str, str]:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 log = logging.getLogger("torchcrate")
 note = log.info
 warn = log.warning
+_counting = Lock()
 
 
 @dataclass(eq=False)
@@ -24,14 +25,13 @@ class Step:
     total: int | None = None
     done: int = 0
     started: float = field(default_factory=time.monotonic)
-    _lock: Lock = field(default_factory=Lock)
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
     def advance(self, amount: int) -> None:
-        with self._lock:
+        with _counting:
             self.done += amount
 
 

@@ -1,17 +1,11 @@
 """Text files as editors and spreadsheets save them."""
 
-import codecs
+import json
 from pathlib import Path
 
 from torchcrate.builder.errors import InputError
 
 MAX_TEXT_BYTES = 32 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -24,13 +18,14 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if len(data) > limit:
         most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
         raise InputError(f"{path} is larger than the limit of {most}.", "Check that it is the right file.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = json.detect_encoding(data)
     remedy = "Save it as UTF-8 text."
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"Line {line} of {path} is not in UTF-8.", remedy) from error
-    if "\0" in text:
+    # Without a mark the byte order is a guess, and a wrong one would still give text.
+    if "\0" in text or encoding.endswith(("-le", "-be")):
         raise InputError(f"{path} is binary, or UTF-16 without a byte-order mark.", remedy)
     return text.replace("\r\n", "\n").replace("\r", "\n")

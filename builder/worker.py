@@ -1,14 +1,13 @@
 """Runs a function in a process of its own, so that the caller needs no torch and survives a model's crash."""
 
-import atexit
 import contextlib
 import faulthandler
 import fcntl
 import gc
-import importlib
 import logging
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -53,10 +52,10 @@ def call(target: str, *arguments: object) -> Any:
                 start_new_session=True,
                 env={**os.environ, **_ENVIRONMENT},
             )
-        last_words: deque[str] = deque(maxlen=_LINES_KEPT)
+        stderr_tail: deque[str] = deque(maxlen=_LINES_KEPT)
 
         def on_stderr(line: str) -> None:
-            last_words.append(line)
+            stderr_tail.append(line)
             progress.log.debug("worker: %s", line)
 
         readers = [
@@ -64,7 +63,7 @@ def call(target: str, *arguments: object) -> Any:
             _read_lines(process.stderr, on_stderr),
         ]
         try:
-            outcome = _converse(ours, process, (target, pickle.dumps(arguments)))
+            outcome = _relay(ours, process, (target, pickle.dumps(arguments)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(timeout=5)
         finally:
@@ -74,7 +73,7 @@ def call(target: str, *arguments: object) -> Any:
             for reader in readers:
                 reader.join(timeout=1)
     if outcome is None:
-        raise _death(process.returncode, "\n".join(last_words))
+        raise _death(process.returncode, "\n".join(stderr_tail))
     kind, value = outcome
     if kind == "raise":
         raise value
@@ -95,41 +94,37 @@ def _read_lines(stream: IO[bytes] | None, take: Callable[[str], None]) -> thread
     return thread
 
 
-def _converse(
-    connection: Connection, process: subprocess.Popen[bytes], request: object
-) -> tuple[str, Any] | None:
-    """Mirror the worker's steps and log until it returns or raises. None if it died instead."""
-    steps: dict[object, progress.Step] = {}
+def _relay(connection: Connection, process: subprocess.Popen[bytes], request: object) -> Any:
+    """Mirror the worker's steps and log. Gives its last message, or None if it died instead."""
+    mirrored: list[progress.Step] = []
+
+    def mirror(steps: list[progress.Step]) -> None:
+        while mirrored:
+            progress.running.remove(mirrored.pop())
+        mirrored.extend(steps)
+        progress.running.extend(steps)
+
     try:
         connection.send(request)
         while True:
-            if not wait([connection], timeout=1):
+            if not connection.poll(1):
                 if process.poll() is not None:  # a child of the worker may hold the connection open
                     return None
                 continue
-            kind, value, running = connection.recv()
-            for gone in steps.keys() - running.keys():
-                progress.running.remove(steps.pop(gone))
-            for key, (title, total, done) in running.items():
-                if key not in steps:
-                    steps[key] = progress.Step(title)
-                    progress.running.append(steps[key])
-                steps[key].total, steps[key].done = total, done
+            kind, value, steps = connection.recv()
+            mirror(steps)
             if kind == "log":
                 level, text, extra = value
-                if "step" in extra:
-                    extra["step"] = progress.Step(extra["step"])
                 progress.log.log(level, "%s", text, extra=extra)
             elif kind != "tick":
                 return kind, value
     except (EOFError, ConnectionError):
         return None
     finally:
-        for step in steps.values():
-            progress.running.remove(step)
+        mirror([])
 
 
-def _death(status: int, last_words: str) -> StepError:
+def _death(status: int, stderr_tail: str) -> StepError:
     if status == -signal.SIGKILL:
         return StepError(
             "The process that ran the model was killed, most likely for want of memory.",
@@ -137,7 +132,7 @@ def _death(status: int, last_words: str) -> StepError:
         )
     how = f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
     return StepError(
-        f"The model's code crashed its process ({how}).\n{last_words}".strip(),
+        f"The model's code crashed its process ({how}).\n{stderr_tail}".strip(),
         "Check that the model loads and runs in plain Python.",
     )
 
@@ -152,13 +147,10 @@ class _Reporter(logging.Handler):
 
     def send(self, kind: str, value: object = None) -> None:
         with self._sending:
-            running = {(id(s), s.started): (s.title, s.total, s.done) for s in progress.running[:]}
-            self._connection.send((kind, value, running))
+            self._connection.send((kind, value, progress.running[:]))
 
     def emit(self, record: logging.LogRecord) -> None:
-        extra: dict[str, object] = {"finished": True} if hasattr(record, "finished") else {}
-        if hasattr(record, "step"):
-            extra["step"] = record.step.title
+        extra = {key: value for key, value in vars(record).items() if key in ("step", "finished")}
         self.send("log", (record.levelno, record.getMessage(), extra))
 
 
@@ -200,15 +192,12 @@ def _main() -> None:
     progress.log.setLevel(logging.DEBUG)
     progress.log.propagate = False
     target, arguments = connection.recv()
-    module, _, function = target.partition(":")
     try:
-        reporter.send("return", getattr(importlib.import_module(module), function)(*pickle.loads(arguments)))
+        reporter.send("return", pkgutil.resolve_name(target)(*pickle.loads(arguments)))
     except BaseException as error:
         progress.log.debug("%s", traceback.format_exc())
         reporter.send("raise", _portable(error))
-    # A normal exit would spend a second taking torch apart, and wait for threads that the model started.
-    atexit._run_exitfuncs()
-    os._exit(0)
+    gc.freeze()  # or the exit would spend a second collecting torch's objects
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.preprocessing.recipe import Placement, Recipe
 from torchcrate.preprocessing.resize import resized
 
-# Pillow holds 4 bytes a pixel. The costliest decoders (WebP, AVIF) hold four copies and their own planes.
-_DECODING_BYTES_A_PIXEL = 20
+# Pillow holds 4 bytes per pixel. The costliest decoders (WebP, AVIF) hold four copies and their own planes.
+_DECODE_BYTES_PER_PIXEL = 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def prepare(
                 f"A {width}x{height} picture is too narrow for this model's input size. Crop it."
             )
         if reserve:
-            reserve(max(_DECODING_BYTES_A_PIXEL * width * height, 8 * (width * height + scaled)))
+            reserve(max(_DECODE_BYTES_PER_PIXEL * width * height, 8 * (width * height + scaled)))
 
     picture = decode(data, limits, announce)
     layout = lay_out((picture.height, picture.width), recipe)

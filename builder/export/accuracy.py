@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, progress, worker
 from torchcrate.builder.errors import InputError, StepError, did_you_mean
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.settings.gate import GateSettings
@@ -129,8 +129,6 @@ def _answers(folder: ModelFolder, files: list[Path]) -> list[int]:
     )
     answers: list[int] | None = cache.recall("accuracy", key)
     if answers is None:
-        from torchcrate.builder import worker
-
         with progress.step(f"Classifying {len(files)} pictures"):
             answers = worker.call(f"{__name__}:classify", folder.path, files)
         cache.remember("accuracy", key, answers)

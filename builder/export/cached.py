@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torchcrate
-from torchcrate.builder import cache, progress, sources
+from torchcrate.builder import cache, progress, sources, worker
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export import formats
 from torchcrate.builder.export.types import Export
@@ -41,8 +41,6 @@ def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> 
     name = model_name(settings)
 
     def write(folder: Path) -> dict[str, Any]:
-        from torchcrate.builder import worker
-
         arguments = (settings, dict(revisions), name, sample, _picture_suffix(settings, sample), folder)
         with progress.step(f"Exporting {name}"):
             return dict(worker.call("torchcrate.builder.export.convert:from_settings", *arguments))

@@ -33,7 +33,8 @@ from torchcrate.serving.folder import INFO_FILE, ModelFolder, ModelInfo, TensorS
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.runtimes.pytorch import Torch
-from torchcrate.serving.runtimes.pytorch.torchscript import fusers_restored, quietly
+from torchcrate.serving.runtimes.pytorch.private_api import fusers_restored
+from torchcrate.serving.runtimes.pytorch.torchscript import quietly
 
 _ANSWER_FILE = "answer.json"
 

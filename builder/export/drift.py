@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.formats.torchscript.graph import nodes_of
 from torchcrate.builder.export.job import tensors_of
 from torchcrate.builder.export.tolerances import TOLERANCES
+from torchcrate.builder.sources.checkpoint.select import listing
 from torchcrate.builder.sources.loaded import Loaded
 from torchcrate.builder.sources.snapshot import Place, Snapshot, name_of
 from torchcrate.serving import tasks
@@ -72,9 +74,8 @@ def refuse_script_objects(module: Any) -> None:
     """Python cannot look into a helper object in a TorchScript file, so its code is read instead."""
     if not isinstance(module, torch.jit.ScriptModule):
         return
-    parts: list[Any] = list(module.modules())
-    modules = {part._c._type().qualified_name() for part in parts}
-    for node in nodes_of(module):
+    modules = {private_api.script_type(part).qualified_name() for part in module.modules()}
+    for node in nodes_of(module.inlined_graph):
         if node.kind() == "prim::SetAttr":
             owner = node.inputsAt(0)
             if owner.node().kind() == "prim::GetAttr" and owner.type().qualified_name() not in modules:
@@ -82,9 +83,7 @@ def refuse_script_objects(module: Any) -> None:
 
 
 def _refusal(names: Iterable[str]) -> StepError:
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - _NAMES_SHOWN
-    listed = ", ".join(distinct[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    listed = listing(dict.fromkeys(names), _NAMES_SHOWN)
     return StepError(
         f"The model changes its own state in forward: {listed}. In service it would carry that from one "
         "request to the next, so its answers could drift.",

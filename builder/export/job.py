@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.loaded import Loaded
@@ -74,7 +75,7 @@ class Adapter(nn.Module):
     def __init__(self, job: Job, *, flat: bool = False) -> None:
         super().__init__()
         # Sharing the registries, rather than holding the model as a child, adds no prefix to the keys.
-        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        for registry in (*private_api.REGISTRIES, private_api.UNSAVED_BUFFERS):
             vars(self)[registry] = vars(job.module)[registry]
         self.training = False
 

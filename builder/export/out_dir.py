@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def check(out_dir: Path, model: ModelSettings, inputs: Inputs) -> None:
     if not os.access(nearest, os.W_OK):
         raise InputError(f"OUT_DIR={out_dir}: this user cannot write in {nearest}.", "Name another folder.")
     if (artifact := _foreseen_artifact(out_dir, model)) and (target := artifact.parent).exists():
-        with cache.locked(_lock_name(target)):
+        with _locked(target):
             # In a folder of ours, what may be replaced depends on the new files.
             if not (record := ownership.Record(target)).hashes and not _opened(target):
                 record.refuse_others([artifact.name, INFO_FILE], inputs, _OPTION)
@@ -54,22 +54,21 @@ def artifact_path(out_dir: Path, export: Export) -> Path:
 def check_folder(out_dir: Path, export: Export, inputs: Inputs) -> None:
     """Refuse now what `publish` would."""
     target = artifact_path(out_dir, export).parent
-    with cache.locked(_lock_name(target)):
+    with _locked(target):
         _changes(export, target, inputs)
 
 
 def publish(out_dir: Path, export: Export, report: Mapping[str, Any], inputs: Inputs) -> None:
     """Other files in the folder stay. It never holds a mix of two models with a `model.json`."""
     target = artifact_path(out_dir, export).parent
-    with cache.locked(_lock_name(target)):
+    with _locked(target):
         record, changed = _changes(export, target, inputs)
         target.mkdir(parents=True, exist_ok=True)
         names = [source.name for source in _sources(export)]
         record.adopt(set(names) - {source.name for source in changed})
         if changed:
-            others = [
-                target / name for name in record.hashes.keys() - {*names, REPORT_FILE} if record.owns(name)
-            ]
+            unused = record.hashes.keys() - {*names, REPORT_FILE}
+            others = [target / name for name in unused if record.owns(name)]
             needed = ownership.inputs_among(others, inputs)
             outdated = [file for file in others if file not in needed]
             _replace({*changed, export.folder.path / INFO_FILE}, outdated, record)
@@ -81,8 +80,8 @@ def publish(out_dir: Path, export: Export, report: Mapping[str, Any], inputs: In
             record.save()
 
 
-def _lock_name(target: Path) -> str:
-    return f"output-{cache.key_of(target.resolve())}"
+def _locked(target: Path) -> AbstractContextManager[None]:
+    return cache.locked(f"output-{cache.key_of(target.resolve())}")
 
 
 def _sources(export: Export) -> list[Path]:

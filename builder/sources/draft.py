@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from torchcrate.builder import private_api
 from torchcrate.builder.sources import recipes
 from torchcrate.preprocessing.recipe import Recipe
 
@@ -30,8 +31,8 @@ class Draft:
 
 
 def of_module(module: nn.Module, source: str) -> Draft:
-    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
-        module, "_orig_mod"
-    ):
-        module = getattr(module, "_orig_mod", None) or module.module  # type: ignore[assignment]
+    if (compiled := getattr(module, private_api.COMPILED_MODEL, None)) is not None:
+        return of_module(compiled, source)
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return of_module(module.module, source)
     return Draft(module, source, recipe=recipes.from_timm(getattr(module, "pretrained_cfg", {})))

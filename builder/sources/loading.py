@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import (
@@ -102,9 +103,8 @@ def _for_inference(module: nn.Module) -> nn.Module:
     for parameter in module.parameters():
         parameter.requires_grad = False
     for part in module.modules():
-        # Without this, a LightningModule's `trainer` raises when TorchScript looks at it.
-        if hasattr(type(part), "_jit_is_scripting"):
-            part._jit_is_scripting = True  # type: ignore[assignment]
+        if hasattr(type(part), private_api.LIGHTNING_IS_SCRIPTING):
+            setattr(part, private_api.LIGHTNING_IS_SCRIPTING, True)
     if type(module).__module__.startswith("torchvision."):
         from torchcrate.builder.sources.from_torchvision.build import with_plain_outputs
 

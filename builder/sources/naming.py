@@ -29,7 +29,5 @@ def _safe(text: str) -> str:
     if name and name == text and len(name) <= MAX_LENGTH:
         return name
     # Something was lost, so a hash keeps two such names apart.
-    digest = hashlib.sha256(unicodedata.normalize("NFC", text).encode(errors="backslashreplace")).hexdigest()[
-        :8
-    ]
-    return f"{name[: MAX_LENGTH - 9].rstrip('._-') or 'model'}-{digest}"
+    digest = hashlib.sha256(unicodedata.normalize("NFC", text).encode(errors="backslashreplace")).hexdigest()
+    return f"{name[: MAX_LENGTH - 9].rstrip('._-') or 'model'}-{digest[:8]}"

@@ -5,6 +5,7 @@ of such outputs would pass whatever went wrong, so the layers are rescaled until
 """
 
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -70,16 +71,12 @@ def _rescale(run: Runner, pictures: Tensor) -> None:
         layer.get_parameter("weight").mul_(factor)
         return output * factor
 
-    hooks = []
-    for layer in run.module.modules():
-        if isinstance(layer, _LAYERS) and isinstance(layer.weight, nn.Parameter):
-            if not layer.weight.any():
-                layer.weight.normal_(generator=generator)
-            if layer.bias is not None:
-                layer.bias.zero_()
-            hooks.append(layer.register_forward_hook(scale))
-    try:
+    with ExitStack() as hooks:
+        for layer in run.module.modules():
+            if isinstance(layer, _LAYERS) and isinstance(layer.weight, nn.Parameter):
+                if not layer.weight.any():
+                    layer.weight.normal_(generator=generator)
+                if layer.bias is not None:
+                    layer.bias.zero_()
+                hooks.enter_context(layer.register_forward_hook(scale))
         run(pictures)
-    finally:
-        for hook in hooks:
-            hook.remove()

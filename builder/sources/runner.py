@@ -74,6 +74,6 @@ def _noise(size: tuple[int, int]) -> Tensor:
 def tensors_in(outputs: Any) -> Iterator[Tensor]:
     if isinstance(outputs, Tensor):
         yield outputs
-    elif isinstance(outputs, Mapping | tuple):
+    elif isinstance(outputs, Mapping | tuple | list):
         for item in outputs.values() if isinstance(outputs, Mapping) else outputs:
             yield from tensors_in(item)

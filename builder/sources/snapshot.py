@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 from functools import partial
 from numbers import Number
@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchcrate.builder import private_api
 from torchcrate.builder.sources import state_dict
 
 # The way from the model to a value, such as (".head", ".grids", "[0]").
 Place = tuple[str, ...]
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _PLAIN = (Number, str, bytes, Enum, np.generic, torch.dtype, torch.device)
 
@@ -102,21 +102,21 @@ class Snapshot:
     def _take_tensor(self, place: Place, tensor: Tensor) -> None:
         memory = tensor.detach()
         self._values[place] = saved = memory.clone() if self._copy else memory
-        self._writes[place] = (tensor, 0 if tensor.is_inference() else tensor._version)
+        self._writes[place] = (tensor, private_api.write_count(tensor))
         self._undo.append((place, partial(_put_back, tensor, memory, saved)))
 
     def _members(self, place: Place, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, torch.jit.ScriptModule):
             yield from ((f".{name}", child) for name, child in value.named_children())
-            for name, item in _script_attributes(value):
+            for name, item in private_api.script_attributes(value):
                 # TorchScript hands out copies of its lists and dicts, so they are set again whole.
-                self._undo.append(((*place, f".{name}"), partial(value._c.setattr, name, item)))
+                self._undo.append(((*place, f".{name}"), partial(setattr, value, name, item)))
                 yield f".{name}", item
         elif isinstance(value, nn.Module):
             # A lazy layer makes its weights and changes its class in its first run, for good.
             if not any(map(nn.parameter.is_lazy, (*value.parameters(False), *value.buffers(False)))):
                 yield from self._entries(place, vars(value), ".{}", _BOOKKEEPING)
-                for registry in _REGISTRIES:
+                for registry in private_api.REGISTRIES:
                     yield from self._entries(place, vars(value)[registry], ".{}")
         elif isinstance(value, dict):
             yield from self._entries(place, value, "[{!r}]")
@@ -142,12 +142,6 @@ def undone(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         before.restore()
-
-
-def _script_attributes(module: Any) -> Iterator[tuple[str, Any]]:
-    for name in torch._C.ConcreteModuleType.from_jit_type(module._c._type()).get_attributes():  # type: ignore[attr-defined]
-        with suppress(RuntimeError):  # an object whose class exists only in the file
-            yield name, module._c.getattr(name)
 
 
 def _is_helper(value: Any) -> bool:

@@ -39,12 +39,11 @@ def prove(
     speed_ups = _chosen(model.speed_ups(), wanted)
     try:
         # Nearly always they all pass, and then a single check is enough.
-        proven = _checked(model, speed_ups, folder, sizes)
+        return _checked(model, speed_ups, folder, sizes)
     except Exception:
         if not speed_ups:
             raise
-        proven = None
-    return proven or _one_at_a_time(model, speed_ups, folder, sizes)
+    return _one_at_a_time(model, speed_ups, folder, sizes)
 
 
 def _chosen(offered: Sequence[SpeedUp], wanted: Sequence[str]) -> list[SpeedUp]:

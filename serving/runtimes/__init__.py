@@ -66,18 +66,17 @@ def load(folder: ModelFolder, device: str, threads: int | None = None) -> Model:
         return runtime.load(folder, choose_device(runtime, device, info.device), threads)
     except ServingError:
         raise
-    except (ImportError, OSError) as error:
-        if isinstance(error, OSError) and error.errno is not None:
-            raise _unreadable(folder, error) from error
-        raise ServingError(
-            f"The runtime for {info.file} cannot be loaded: {last_line(error)}. "
-            f"It needs {', '.join(info.requires)}, with all their libraries."
-        ) from error
     except Exception as error:
-        raise _unreadable(folder, error) from error
+        raise _load_error(folder, error) from error
 
 
-def _unreadable(folder: ModelFolder, error: Exception) -> ServingError:
+def _load_error(folder: ModelFolder, error: Exception) -> ServingError:
+    # A shared library that does not load raises an OSError with no errno.
+    if isinstance(error, ImportError) or (isinstance(error, OSError) and error.errno is None):
+        return ServingError(
+            f"The runtime for {folder.info.file} cannot be loaded: {last_line(error)}. "
+            f"It needs {', '.join(folder.info.requires)}, with all their libraries."
+        )
     if isinstance(error, MemoryError) or "out of memory" in str(error):
         return ServingError(f"There is not enough memory to load {folder.info.file}: {last_line(error)}.")
     versions = ", ".join(f"{name} {version}" for name, version in folder.info.versions.items())

@@ -22,11 +22,12 @@ class ExportedProgram(Format):
         from torch.export.passes import move_to_device_pass
 
         from torchcrate.builder.export.formats.capture import capture, nodes_of
+        from torchcrate.builder.private_api import ASSERT_METADATA
 
         program = capture(job)
         program.example_inputs = None
         for node in list(nodes_of(program)):
-            if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            if node.target is ASSERT_METADATA:
                 node.graph.erase_node(node)  # it would tie the input to the example's dtype
             for key in ("stack_trace", "from_node"):  # paths, and addresses in this process
                 node.meta.pop(key, None)
@@ -53,8 +54,10 @@ def _free_of_strides(node: Any) -> None:
     """torch.export drops a `.contiguous()` that does nothing here, but a GPU's kernels give other strides."""
     import torch
 
+    from torchcrate.builder.private_api import UNSAFE_VIEW
+
     aten = torch.ops.aten
-    if node.target in (aten.view.default, aten._unsafe_view.default):
+    if node.target in (aten.view.default, UNSAFE_VIEW):
         node.target = aten.reshape.default
     elif node.target is aten.view_as.default:
         node.target = aten.reshape_as.default

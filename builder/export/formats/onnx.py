@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchcrate.builder.export.formats.base import Format, Written
+from torchcrate.builder.source_lines import explain
 
 if TYPE_CHECKING:
     from torchcrate.builder.export.job import Job
@@ -21,7 +22,6 @@ class Onnx(Format):
         import torch
 
         from torchcrate.builder.export.formats.capture import capture
-        from torchcrate.builder.source_lines import explain
 
         if job.weight_bytes > _MAX_BYTES:
             raise job.inexpressible("its weights are past the 2 GB that one ONNX file holds")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.sources.checkpoint.read import Checkpoint
 from torchcrate.builder.sources.checkpoint.select import Selection, best_prefixes, listing, select
@@ -97,7 +98,7 @@ def _load_strictly(module: nn.Module, state: dict[str, Tensor], versions: dict[s
     own = module.state_dict()
     loadable = OrderedDict((name, value) for name, value in state.items() if name not in misshapen)
     # Modules read their version from here, to rename old keys; MNASNet refuses to load without one.
-    loadable._metadata = {**getattr(own, "_metadata", {}), **versions}  # type: ignore[attr-defined]
+    setattr(loadable, private_api.STATE_VERSIONS, getattr(own, private_api.STATE_VERSIONS, {}) | versions)
     try:
         result = module.load_state_dict(loadable, strict=False)
     except RuntimeError as error:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.sources.checkpoint.kinds import kind_of, script_code
 from torchcrate.builder.sources.checkpoint.unpickle import unpickle
@@ -90,8 +91,6 @@ def _safetensors(path: Path) -> dict[str, Tensor]:
 
 def _exported_program(path: Path) -> dict[str, Tensor]:
     """Read from the archive, since torch.export.load unpickles."""
-    from torch._export.serde.serialize import deserialize_scalar_type
-
     tensors = {}
     with zipfile.ZipFile(path) as archive:
         index = next(name for name in archive.namelist() if name.endswith("_weights_config.json"))
@@ -99,7 +98,7 @@ def _exported_program(path: Path) -> dict[str, Tensor]:
             meta = entry["tensor_meta"]
             sizes, strides = ([each["as_int"] for each in meta[part]] for part in ("sizes", "strides"))
             data = bytearray(archive.read(f"{index.rpartition('/')[0]}/{entry['path_name']}"))
-            dtype = deserialize_scalar_type(meta["dtype"])
+            dtype = private_api.exported_dtype(meta["dtype"])
             flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
             tensors[key] = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
     return tensors
@@ -134,7 +133,7 @@ def _collect(content: Any, path: Path) -> Checkpoint:
                 f"{path} repeats its lists and dicts past the limit of {_MAX_REPEATED_ENTRIES:,} entries.",
                 "Save only the model's state_dict() in it.",
             )
-        for module, version in getattr(entries, "_metadata", {}).items():
+        for module, version in getattr(entries, private_api.STATE_VERSIONS, {}).items():
             checkpoint.versions[_uncompiled(f"{holder}{module}." if module else holder)] = version
         found = False
         for key, item in entries.items() if isinstance(entries, Mapping) else enumerate(entries):
@@ -157,4 +156,4 @@ def _collect(content: Any, path: Path) -> Checkpoint:
 
 def _uncompiled(name: str) -> str:
     """torch.compile can wrap any part of a model."""
-    return name.replace("_orig_mod.", "")
+    return name.replace(f"{private_api.COMPILED_MODEL}.", "")

@@ -68,10 +68,8 @@ class Factory(Source):
                 raise InputError(f"{where} is not valid Python: {error}.", "Correct the file.") from error
             return
         top = where.partition(".")[0]
-        found = importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())]) or importlib.util.find_spec(
-            top
-        )
-        if found is None:
+        is_here = importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())])
+        if not (is_here or importlib.util.find_spec(top)):
             raise InputError(
                 f"MODEL names the module {where}, and there is no {top} in this folder or environment.",
                 "Run from its folder, install it, or give its path: MODEL=path/file.py:factory.",

@@ -20,7 +20,7 @@ _CLASS_ARGUMENTS = ("num_classes", "n_classes", "nb_classes", "num_labels", "cla
 
 
 def draft(where: Path | str, attribute: str, settings: ModelSettings) -> tuple[Draft, Head | None]:
-    with _blamed(f"Importing {where}"):
+    with _reporting_errors(f"Importing {where}"):
         module = user_code.import_source(where)
     try:
         factory = attrgetter(attribute)(module)
@@ -41,7 +41,7 @@ def draft(where: Path | str, attribute: str, settings: ModelSettings) -> tuple[D
     parameters = _parameters(factory, attribute, given)
 
     def build(**more: int) -> nn.Module:
-        with _blamed(f"Calling {attribute}"):
+        with _reporting_errors(f"Calling {attribute}"):
             made = factory(**given, **more)
         if not isinstance(made, nn.Module):
             raise InputError(
@@ -75,7 +75,7 @@ def _parameters(
 
 
 @contextmanager
-def _blamed(action: str) -> Iterator[None]:
+def _reporting_errors(action: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

@@ -62,9 +62,8 @@ class Torchvision(Source):
         if isinstance(chosen := self.weights(settings), Named):
             published = zoo.MODELS[self.name].weights[chosen.name]
             # A file that is yet to be downloaded will be the published one.
-            if published.path.is_file() and not published.is_named_for(
-                found := cache.file_sha256(published.path)
-            ):
+            found = cache.file_sha256(published.path) if published.path.is_file() else None
+            if found and not found.startswith(published.hash_prefix):
                 return [self.name, found]
         return self.name
 

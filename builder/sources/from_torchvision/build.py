@@ -4,19 +4,17 @@ import inspect
 import math
 import socket
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from http.client import HTTPException
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchvision import models
 
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, private_api, progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import recipes
@@ -38,21 +36,9 @@ _WITHOUT_EPSILON = tuple(
 _STALL_SECONDS = 60
 
 
-# Scripted, torchvision's own forward returns a tuple with None for each auxiliary head.
-class Inception3(models.Inception3):  # type: ignore[misc]
-    def forward(self, x: Tensor) -> Tensor:
-        return self._forward(self._transform_input(x))[0]  # type: ignore[no-any-return]
-
-
-class GoogLeNet(models.GoogLeNet):  # type: ignore[misc]
-    def forward(self, x: Tensor) -> Tensor:
-        return self._forward(self._transform_input(x))[0]  # type: ignore[no-any-return]
-
-
 def with_plain_outputs(module: nn.Module) -> None:
-    for original, plain in ((models.Inception3, Inception3), (models.GoogLeNet, GoogLeNet)):
-        if type(module) is original:
-            module.__class__ = plain
+    if (original := type(module)) in (models.Inception3, models.GoogLeNet):
+        module.__class__ = type(original.__name__, (private_api.MainOutputOnly, original), {})
 
 
 def imagenet_labels() -> tuple[str, ...]:
@@ -111,11 +97,8 @@ def _untrained(name: str) -> dict[str, Any]:
     """The arguments for the pretrained model's architecture, with nothing downloaded."""
     if name in _INCEPTIONS:
         return {"aux_logits": False, "transform_input": True, "init_weights": False}
-    return (
-        {"weights_backbone": None}
-        if "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters
-        else {}
-    )
+    parameters = inspect.signature(models.get_model_builder(name)).parameters
+    return {"weights_backbone": None} if "weights_backbone" in parameters else {}
 
 
 def _pretrained(name: str, member: Any, published: zoo.Published, given: dict[str, Any]) -> Draft:
@@ -136,7 +119,7 @@ def _pretrained(name: str, member: Any, published: zoo.Published, given: dict[st
     if licence and "SWAG" in licence:
         made.licence = "CC-BY-NC-4.0"
         made.notes.append(f"These weights are not licensed for commercial use: {licence}")
-    if not published.is_named_for(cache.file_sha256(published.path)):
+    if not cache.file_sha256(published.path).startswith(published.hash_prefix):
         made.notes.append(f"{published.file} in TORCH_HOME is not the file that torchvision published.")
     return made
 
@@ -144,12 +127,11 @@ def _pretrained(name: str, member: Any, published: zoo.Published, given: dict[st
 def download(url: str, published: zoo.Published) -> None:
     """torch checks the hash, and keeps a file only when it is whole."""
     published.path.parent.mkdir(parents=True, exist_ok=True)
-    hash_prefix = Path(published.file).stem.rpartition("-")[2]
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_STALL_SECONDS)
     try:
         with progress.step(f"Downloading {published.file}"):
-            torch.hub.download_url_to_file(url, str(published.path), hash_prefix, progress=False)
+            torch.hub.download_url_to_file(url, str(published.path), published.hash_prefix, progress=False)
     except (OSError, HTTPException, RuntimeError) as error:
         said = "the file was cut short or changed" if isinstance(error, RuntimeError) else error
         raise StepError(
@@ -205,19 +187,16 @@ def _implied_by(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     return {}
 
 
-@contextmanager
-def _matching_tail(checkpoint: Checkpoint, name: str) -> Iterator[None]:
+def _matching_tail(checkpoint: Checkpoint, name: str) -> AbstractContextManager[object]:
     """SSDlite's last layers are twice as wide when training began from a pretrained backbone.
 
     Its builder has no argument for that but the backbone's weights, which it would download.
     """
     last = checkpoint.find("backbone.features.1.3.0.weight") if name.startswith("ssdlite") else None
     if last is None or last.shape[:1] != (960,):
-        yield
-        return
+        return nullcontext()
 
     def backbone(**arguments: Any) -> Any:
         return models.mobilenet_v3_large(**arguments | {"reduced_tail": False})
 
-    with mock.patch.object(models.detection.ssdlite, "mobilenet_v3_large", backbone):
-        yield
+    return mock.patch.object(models.detection.ssdlite, "mobilenet_v3_large", backbone)

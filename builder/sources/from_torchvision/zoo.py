@@ -19,9 +19,10 @@ class Published:
         default_home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch")
         return Path(os.environ.get("TORCH_HOME", default_home), "hub", "checkpoints", self.file).expanduser()
 
-    def is_named_for(self, sha256: str) -> bool:
+    @property
+    def hash_prefix(self) -> str:
         """torchvision ends a file's name with the start of its hash."""
-        return sha256.startswith(Path(self.file).stem.rpartition("-")[2])
+        return Path(self.file).stem.rpartition("-")[2]
 
 
 @dataclass(frozen=True)

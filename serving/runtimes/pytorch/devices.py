@@ -24,12 +24,11 @@ def gpu_problem() -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA"
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             # Unlike is_available, running a kernel also finds a GPU that this build has no code for.
             torch.ones(1, device="cuda").add_(1).item()
     except (RuntimeError, AssertionError) as error:
-        return name_the_cause(last_line(error), torch.version.cuda, torch._C._cuda_getArchFlags() or "")
+        return name_the_cause(last_line(error), torch.version.cuda, " ".join(torch.cuda.get_arch_list()))
     return None
 
 

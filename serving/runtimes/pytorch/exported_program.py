@@ -15,8 +15,7 @@ def load(folder: ModelFolder, device: str, threads: int | None) -> TorchModel:
     info = folder.info
     set_up(info, threads)
     zipfile.ZipFile(folder.model_file).close()  # for a file cut short, torch would log a traceback first
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         program = torch.export.load(folder.model_file)
         if device != "cpu":
             program = move_to_device_pass(program, "cuda:0")

@@ -1,12 +1,10 @@
 """What the formats that run on torch share."""
 
 import copy
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from numpy.typing import NDArray
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.runtimes.base import Model, SpeedUp
-from torchcrate.serving.runtimes.pytorch import cuda
+from torchcrate.serving.runtimes.pytorch import cuda, private_api
 from torchcrate.serving.tasks.base import Task
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -26,17 +24,7 @@ def set_up(info: ModelInfo, threads: int | None) -> None:
     if threads:
         torch.set_num_threads(threads)
     if "torchvision" in info.requires and "torchvision" not in sys.modules:
-        _load_torchvision_operators()
-
-
-def _load_torchvision_operators() -> None:
-    """Its library alone: the Python package doubles the start-up time and needs sympy and a writable /tmp."""
-    spec = importlib.util.find_spec("torchvision")
-    libraries = sorted(Path(spec.origin).parent.glob("_C*.so")) if spec and spec.origin else []
-    for library in libraries:
-        torch.ops.load_library(str(library))
-    if not libraries:
-        importlib.import_module("torchvision")
+        private_api.load_torchvision_operators()
 
 
 @contextmanager

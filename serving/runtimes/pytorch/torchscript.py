@@ -10,6 +10,7 @@ import torch
 
 from torchcrate.serving import tasks
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.runtimes.pytorch import private_api
 from torchcrate.serving.runtimes.pytorch.model import CHANNELS_LAST, DTYPES, TorchModel, set_up, speed_up
 
 
@@ -20,22 +21,6 @@ def quietly() -> Iterator[None]:
         warnings.simplefilter("ignore", FutureWarning)
         warnings.simplefilter("ignore", DeprecationWarning)
         yield
-
-
-def _allow_fusers(on_cpu: bool, on_gpu: bool) -> None:
-    """For the whole process. Unlike the switch for one fuser, these leave no other to take its place."""
-    torch._C._jit_override_can_fuse_on_cpu(on_cpu)
-    torch._C._jit_override_can_fuse_on_gpu(on_gpu)
-
-
-@contextmanager
-def fusers_restored() -> Iterator[None]:
-    """For loading a model in a process that is the user's own."""
-    before = torch._C._jit_can_fuse_on_cpu(), torch._C._jit_can_fuse_on_gpu()
-    try:
-        yield
-    finally:
-        _allow_fusers(*before)
 
 
 def takes_list(module: Any) -> bool:
@@ -54,7 +39,7 @@ def load(folder: ModelFolder, device: str, threads: int | None) -> TorchModel:
     set_up(info, threads)
     # A fuser compiles new kernels whenever a shape inside the model changes, as the number of detections
     # does. No warm-up covers that, so requests would wait for kernels that no check has seen.
-    _allow_fusers(on_cpu=False, on_gpu=False)
+    private_api.allow_fusers(on_cpu=False, on_gpu=False)
     with quietly():
         module = torch.jit.load(folder.model_file, map_location=device).eval()
     offered = (CHANNELS_LAST, speed_up("freeze", _frozen))

@@ -1,11 +1,11 @@
 """TorchScript (.pt), by scripting or tracing."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export.formats.base import Format, Written
+from torchcrate.builder.export.formats.torchscript.graph import nodes_of
 
 if TYPE_CHECKING:
     from torchcrate.builder.export.job import Job
@@ -26,27 +26,19 @@ class TorchScript(Format):
         return self.method_choices if job.settings.method == "auto" else (job.settings.method,)
 
     def write(self, job: "Job", method: str, path: Path) -> Written:
-        from torchcrate.builder.export.formats.torchscript import (
-            archive,
-            graph,
-            portability,
-            scripting,
-            tracing,
-        )
+        from torchcrate.builder.export.formats.torchscript import archive, portability, scripting, tracing
+        from torchcrate.builder.private_api import TRACED_CONVOLUTION
         from torchcrate.builder.sources.snapshot import undone
 
-        makers: dict[str, Callable[[Job], Any]] = {
-            "script": scripting.script,
-            "trace": tracing.trace,
-            "existing": lambda job: job.module,
-        }
+        make = {"script": scripting.script, "trace": tracing.trace}.get(method)
         with undone(job.module):  # a trace runs the model
-            module: Any = makers[method](job)
-        nodes = graph.nodes_of(module)
+            module: Any = make(job) if make else job.module
+        graph = module.inlined_graph
+        nodes = list(nodes_of(graph))
         saved = archive.save(module)
         portable, notes = portability.prove(job, nodes, saved) if job.settings.device == "gpu" else (None, ())
         archive.write_without_paths(saved, path)
         kinds = {node.kind() for node in nodes}
         # Loading compiles every saved method, also those that `forward` never calls.
         requires = job.packages_for(kinds | archive.custom_operators(saved))
-        return Written(requires, portable, fixed_tf32="aten::_convolution" in kinds, notes=notes)
+        return Written(requires, portable, fixed_tf32=TRACED_CONVOLUTION in kinds, notes=notes)

@@ -6,8 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.source_lines import explain
 from torchcrate.builder.sources.checkpoint.kinds import script_code
@@ -30,7 +29,7 @@ def custom_operators(saved: bytes) -> set[str]:
 def write_without_paths(saved: bytes, path: Path) -> None:
     """Leave out the debug records, which hold the model's source and its paths, and the ID made from them."""
     copy = io.BytesIO()  # given a path, torch would put the name inside and hide a full disk's errno
-    writer = torch._C.PyTorchFileWriter(copy)
+    writer = private_api.ArchiveWriter(copy)
     with zipfile.ZipFile(io.BytesIO(saved)) as archive:
         for member in archive.namelist():
             name = member.partition("/")[2]

@@ -4,22 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def nodes_of(module: Any) -> list[Any]:
-    """Every node that `forward` can reach."""
-    graph = module.inlined_graph
-    return _Nodes(graph)
-
-
-class _Nodes(list[Any]):
-    """Holds on to the graph: its nodes do not keep it alive."""
-
-    def __init__(self, graph: Any) -> None:
-        super().__init__(_walk(graph))
-        self._graph = graph
-
-
-def _walk(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
+def nodes_of(graph: Any) -> Iterator[Any]:
+    """Also those in branches and loops. A node does not keep its graph alive, so the caller must."""
+    for node in graph.nodes():
         yield node
-        for inner in node.blocks():
-            yield from _walk(inner)
+        for block in node.blocks():
+            yield from nodes_of(block)

@@ -6,16 +6,15 @@ which stands in for the GPU, to see whether a CPU tensor really meets the others
 """
 
 import io
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.job import Job
 from torchcrate.builder.source_lines import Site, first_in_model, show, site_of, sites_in
+from torchcrate.builder.sources.runner import tensors_in
 from torchcrate.serving.runtimes.pytorch.torchscript import takes_list
 
 _FIXED = ("prim::Constant", "prim::GetAttr", "aten::device")
@@ -73,7 +72,8 @@ def _makes_cpu_tensor(node: Any) -> bool:
     """`torch.zeros(3)` and the like, whose device is left to the default."""
     if "Device? device" not in (schema := node.schema()):
         return False
-    given = dict(zip((a.name for a in torch._C.parse_schema(schema).arguments), node.inputs(), strict=False))
+    names = (argument.name for argument in private_api.parse_schema(schema).arguments)
+    given = dict(zip(names, node.inputs(), strict=False))
     return given["device"].type().kind() != "DeviceObjType" and not any(
         value.type().kind() == "TensorType" for value in given.values()
     )
@@ -84,7 +84,7 @@ class _MixedDevices(Exception):
         self.site = site
 
 
-class _AsOnGpu(TorchDispatchMode):
+class _AsOnGpu(private_api.TorchDispatchMode):
     """CUDA's rule, which many meta kernels skip: only scalars and indices may stay on the CPU."""
 
     def __init__(self, guess: int) -> None:
@@ -93,11 +93,9 @@ class _AsOnGpu(TorchDispatchMode):
         self.guesses = 0
         self.mixed = False
 
-    def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name, kwargs = func._schema.name, kwargs or {}  # type: ignore[attr-defined]
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.name().partition(".")[0], kwargs or {}
+        tensors = list(tensors_in((args, kwargs)))
         if not any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
         if name in _TAKE_CPU_TENSORS:
@@ -106,9 +104,9 @@ class _AsOnGpu(TorchDispatchMode):
             self.mixed = any(not tensor.is_meta and tensor.dim() for tensor in tensors)
         if self.mixed:
             raise RuntimeError("mixed devices")
-        if name == "aten::_to_copy" and kwargs.get("device") == torch.device("cpu"):
+        if name == private_api.TO_COPY and kwargs.get("device") == torch.device("cpu"):
             return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
-        if name == "aten::_local_scalar_dense" and self.guesses < _MAX_GUESSES:
+        if name == private_api.ITEM and self.guesses < _MAX_GUESSES:
             self.guesses += 1  # meta tensors hold no values to branch on
             return torch.tensor(self.guess, dtype=args[0].dtype).item()
         return func(*args, **kwargs)
@@ -128,7 +126,7 @@ def _runs_on_meta(job: Job, saved: bytes) -> bool:
             if mode.mixed:
                 raise _MixedDevices(site_of(error)) from error
         else:
-            if any(isinstance(leaf, torch.Tensor) and not leaf.is_meta for leaf in tree_leaves(output)):
+            if not all(tensor.is_meta for tensor in tensors_in(output)):
                 raise _MixedDevices(None)
             finished = True
         if not mode.guesses:

@@ -10,6 +10,7 @@ from typing import Any, Final, get_origin
 import torch
 from torch import nn
 
+from torchcrate.builder import private_api
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.job import Job
 from torchcrate.builder.source_lines import explain
@@ -36,7 +37,7 @@ def _hide_awkward_nones(module: nn.Module, undo: ExitStack) -> None:
 
     if isinstance(module, torch.jit.ScriptModule):
         return
-    for registry in (vars(module), module._parameters, module._buffers, module._modules):
+    for registry in (vars(module), *(vars(module)[name] for name in private_api.REGISTRIES)):
         for name in [name for name, value in registry.items() if value is None]:
             if keyword.iskeyword(name) or not (name.isidentifier() and name.isascii()):
                 hide(registry, name)  # it would be saved as code that does not parse
@@ -50,7 +51,7 @@ def _admits_none(annotation: object) -> bool:
     if get_origin(annotation) is Final:
         return True
     try:
-        scripted = torch.jit.annotations.ann_to_type(annotation, torch._sources.fake_range())
+        scripted = torch.jit.annotations.ann_to_type(annotation, private_api.no_source_range())
     except (ValueError, RuntimeError, AssertionError):
         return False
     return bool(torch.NoneType.get().isSubtypeOf(scripted))
@@ -74,8 +75,8 @@ def _adapted(job: Job) -> nn.Module:
     members.update(model_forward=_renamed(original.forward), __module__=original.__module__)
     adapted = copy.copy(module)
     adapted.__class__ = type(original.__name__, (original,), members)
-    if hasattr(adapted, "_has_warned"):  # that it returns (losses, detections), which is no longer so
-        vars(adapted)["_has_warned"] = True
+    if hasattr(adapted, private_api.DETECTOR_HAS_WARNED):
+        setattr(adapted, private_api.DETECTOR_HAS_WARNED, True)
     return adapted
 
 

@@ -3,8 +3,8 @@
 import ast
 import inspect
 import linecache
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.job import Adapter, Job
 from torchcrate.builder.source_lines import Site, explain, first_in_model, show
+from torchcrate.builder.sources.runner import tensors_in
 
 _TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__array__", "__contains__", "item", "tolist"}
 _TO_PYTHON |= {"numpy", "equal", "allclose", "is_nonzero"}
@@ -54,8 +55,8 @@ def _watched_trace(job: Job, example: torch.Tensor) -> tuple[Any, list[tuple[Sit
                 return super().forward(images)
 
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # also given for harmless shape checks
+        # torch gives this warning for harmless shape checks too.
+        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
             traced = torch.jit.trace(Traced(job), example.clone(), strict=False, check_trace=False)
     except Exception as error:
         watch.refuse_branches()
@@ -66,13 +67,12 @@ def _watched_trace(job: Job, example: torch.Tensor) -> tuple[Any, list[tuple[Sit
 
 def _only_reports(site: Site) -> bool:
     """An assertion or a print, which may look at the batch size without changing the result."""
-    return any(
-        first <= site[1] <= last for first, last in _reporting_lines("".join(linecache.getlines(site[0])))
-    )
+    file, line = site
+    return any(line in lines for lines in _reporting_lines("".join(linecache.getlines(file))))
 
 
 @lru_cache(maxsize=32)
-def _reporting_lines(source: str) -> list[tuple[int, int]]:
+def _reporting_lines(source: str) -> list[range]:
     def reports(node: ast.AST) -> bool:
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             return ast.unparse(node.value.func) in ("print", "_assert", "torch._assert")
@@ -82,25 +82,12 @@ def _reporting_lines(source: str) -> list[tuple[int, int]]:
         statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
     except SyntaxError:  # such as a notebook cell
         return []
-    return [(node.lineno, node.end_lineno or node.lineno) for node in statements if reports(node)]
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _tensors(item)
+    return [range(node.lineno, (node.end_lineno or node.lineno) + 1) for node in statements if reports(node)]
 
 
 def _caller() -> Site | None:
-    def sites() -> Iterator[Site]:
-        frame = inspect.currentframe()
-        while frame:
-            yield frame.f_code.co_filename, frame.f_lineno
-            frame = frame.f_back
-
-    return first_in_model(sites())
+    stack = traceback.walk_stack(inspect.currentframe())
+    return first_in_model((frame.f_code.co_filename, line) for frame, line in stack)
 
 
 class _Watch(TorchFunctionMode):
@@ -124,14 +111,12 @@ class _Watch(TorchFunctionMode):
                 "Keep it in tensors (torch.where), or make the model scriptable.",
             )
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name == "__get__":  # a property
-            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        inputs = list(_tensors([args, list((kwargs or {}).values())]))
+            name = getattr(func.__self__, "__name__", "")
+        inputs = list(tensors_in((args, kwargs)))
         level = max((self.follows.get(tensor, _NOTHING) for tensor in inputs), default=_NOTHING)
         if name in _SIZES:
             level = _VALUES if level == _VALUES_AND_SHAPE else _NOTHING
@@ -139,7 +124,7 @@ class _Watch(TorchFunctionMode):
             level = _VALUES_AND_SHAPE
         self._note(name, args, result, level)
         if level:
-            for tensor in _tensors(args[0] if name == "__setitem__" else result):
+            for tensor in tensors_in(args[0] if name == "__setitem__" else result):
                 self.follows[tensor] = level
         return result
 
