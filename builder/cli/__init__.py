@@ -11,31 +11,23 @@ from torchcrate.builder.cli import console
 from torchcrate.builder.errors import TorchcrateError
 
 # A command `name` is the function `name_command` in its module, imported only when it is asked for.
-_MODULES = {
-    "export": "build",
-    "render": "build",
-    "image": "build",
-    "smoke": "build",
-    "lock": "build",
-    "predict": "predict",
-    "serve": "serve",
-    "run": "run",
-    "push": "push",
-    "inspect": "push",
-    "save": "push",
-    "manifests": "deploy",
-    "deploy": "deploy",
-    "undeploy": "deploy",
-    "compare": "compare",
-    "bench": "measure",
-    "tune": "measure",
-    "doctor": "doctor",
-    "clean": "clean",
-    "completion": "completion",
+_COMMANDS = {
+    "build": ("export", "render", "image", "smoke", "lock"),
+    "predict": ("predict",),
+    "serve": ("serve",),
+    "run": ("run",),
+    "push": ("push", "inspect", "save"),
+    "deploy": ("manifests", "deploy", "undeploy"),
+    "compare": ("compare",),
+    "measure": ("bench", "tune"),
+    "doctor": ("doctor",),
+    "clean": ("clean",),
+    "completion": ("completion",),
 }
+_MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -48,7 +40,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(__version__)
 def cli() -> None:

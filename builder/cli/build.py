@@ -12,7 +12,7 @@ from torchcrate.builder.errors import StepError
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import report
 from torchcrate.builder.workflows.export import publish_export
-from torchcrate.builder.workflows.image import make_image, render, smoke_test
+from torchcrate.builder.workflows.image import check_image, make_image, render_dockerfile
 from torchcrate.builder.workflows.lock import lock
 
 
@@ -40,7 +40,7 @@ def export_command(variants: list[Settings], as_json: bool) -> None:
 def render_command(variants: list[Settings], context: Path | None, as_json: bool) -> None:
     """Print the Dockerfile. Needs no engine."""
     settings = single(variants)
-    exported, text = render(settings, context)
+    exported, text = render_dockerfile(settings, context)
     details = {**report.details(settings, exported), "dockerfile": text, "context": context}
     console.result(text.rstrip("\n"), details, as_json)
 
@@ -62,7 +62,7 @@ def image_command(variants: list[Settings], as_json: bool) -> None:
 @click.argument("image")
 def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
     """Run the self-check of an existing IMAGE in a container."""
-    facts, verdict = smoke_test(image.strip(), single(variants).image.require_gpu)
+    facts, verdict = check_image(image.strip(), single(variants).image.require_gpu)
     console.say(f"\n{console.table(summary.smoke_rows(verdict))}\n")
     details = {
         "artifact": f"/model/{facts.file}",

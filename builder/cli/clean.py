@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import click
 
@@ -18,7 +17,7 @@ from torchcrate.builder.image.engine.docker_api import Engine, asking, connect_i
 from torchcrate.builder.progress import human_size, warn
 
 # They describe the tagged images and the chosen base, so they go only with those.
-_WITH_IMAGES = (records.KIND, smoke.KIND, "builds", "choices", "bases")
+_IMAGE_KINDS = (records.KIND, smoke.KIND, "builds", "choices", "bases")
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def clean_command(dry_run: bool, everything: bool, as_json: bool) -> None:
     """Show and free the caches, untagged images and containers that torchcrate made."""
     if (engine := connect_if_running()) is None:
         warn("No engine answers, so only the cache is shown.")
-    told, rows = [], [("KIND", "NAME", "SIZE", "ACTION")]
+    items, rows = [], [("KIND", "NAME", "SIZE", "ACTION")]
     for item in [*(_in_engine(engine) if engine else ()), *_in_cache()]:
         if item.in_use and not (everything and engine):
             action = "kept (--all removes it)"
@@ -49,9 +48,9 @@ def clean_command(dry_run: bool, everything: bool, as_json: bool) -> None:
                 action = "freed"
             except StepError as error:
                 action = f"kept ({error.problem})"
-        told.append({"kind": item.kind, "name": item.name, "size": item.size, "action": action})
+        items.append({"kind": item.kind, "name": item.name, "size": item.size, "action": action})
         rows.append((item.kind, item.name, human_size(item.size), action))
-    console.result(console.table(rows), {"items": told}, as_json)
+    console.result(console.table(rows), {"items": items}, as_json)
     if any(kind == "image" for kind, *_ in rows):
         console.say("Images share layers, so their sizes overlap.")
 
@@ -61,17 +60,10 @@ def _in_cache() -> Iterator[Item]:
         folder = tag.parent
         # Another run may hold a lock, and locks are empty.
         if folder.name != "locks" and tag.read_text(errors="replace") == cache.TAG_TEXT:
+            size = sum(file.lstat().st_size for file in folder.rglob("*") if file.is_file())
             yield Item(
-                "cache",
-                str(folder),
-                _size(folder),
-                partial(shutil.rmtree, folder),
-                folder.name in _WITH_IMAGES,
+                "cache", str(folder), size, partial(shutil.rmtree, folder), folder.name in _IMAGE_KINDS
             )
-
-
-def _size(folder: Path) -> int:
-    return sum(file.lstat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def _in_engine(engine: Engine) -> Iterator[Item]:

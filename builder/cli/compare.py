@@ -62,14 +62,13 @@ def compare_command(
 
 
 def _row(difference: dict[str, Any]) -> tuple[str, ...]:
-    shapes = [difference[f"{side}_shape"] for side in ("left", "right")]
-    dtypes = [difference[f"{side}_dtype"] for side in ("left", "right")]
-    forms = [
-        "-" if shape is None else f"{dtype} {list(shape)}"
-        for shape, dtype in zip(shapes, dtypes, strict=True)
-    ]
-    if None in shapes:
-        verdict = f"only in {'B' if shapes[0] is None else 'A'}"
+    def form(side: str) -> str:
+        shape = difference[f"{side}_shape"]
+        return "-" if shape is None else f"{difference[f'{side}_dtype']} {list(shape)}"
+
+    left, right = form("left"), form("right")
+    if "-" in (left, right):
+        verdict = f"only in {'B' if left == '-' else 'A'}"
     else:
         verdict = "shapes differ" if difference["largest"] is None else f"{difference['largest']:.4g}"
-    return difference["key"], *forms, verdict
+    return difference["key"], left, right, verdict

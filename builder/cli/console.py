@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console, Group
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
 from torchcrate.builder import progress
@@ -76,9 +78,6 @@ class _Printer(logging.Handler):
 
 @contextmanager
 def _spinners() -> Iterator[None]:
-    from rich.live import Live
-    from rich.spinner import Spinner
-
     spinner = Spinner("dots")
 
     def draw() -> Group:

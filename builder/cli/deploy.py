@@ -12,7 +12,8 @@ from torchcrate.builder.workflows import deploy
 @command(*DEPLOY)
 def manifests_command(variants: Sequence[Settings], as_json: bool) -> None:
     """Print the Kubernetes manifests, with the image by digest. Never pushes."""
-    objects, details = deploy.manifests_of(single(variants))
+    workload, details = deploy.resolve(single(variants), may_push=False)
+    objects = manifests.objects(workload)
     console.result(manifests.to_yaml(objects).rstrip("\n"), details | {"manifests": objects}, as_json)
 
 

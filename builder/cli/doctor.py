@@ -75,7 +75,7 @@ def _platform(engine: Engine, base: BaseSpec) -> Finding:
         outcome = containers.run(
             engine, choice.reference, ["/bin/sh", "-c", "true"], **containers.LOCKED_DOWN
         )
-        problem = outcome.status and (outcome.last_words or f"exit status {outcome.status}")
+        problem = outcome.status and (outcome.output_tail or f"exit status {outcome.status}")
     except TorchcrateError as error:
         problem = error.problem
     if problem:

@@ -24,9 +24,7 @@ def details(found: Inspection) -> dict[str, Any]:
         "artifact": model.file,
         "method": model.method,
         "model": asdict(model),
-        "cuda": found.labels.get(metadata.CUDA_LABEL),
-        "minimum_driver": found.labels.get(metadata.DRIVER_LABEL),
-        "gpu_generations": found.labels.get(metadata.GPUS_LABEL),
+        **metadata.cuda_details(found.labels),
         "sbom": {"components": len(found.sbom.get("components") or [])} if found.sbom else None,
     }
 
@@ -56,10 +54,8 @@ def _model(model: ModelFacts) -> Iterator[Row]:
     recipe, weights = model.recipe, model.weights
     classes = f", {model.classes} classes" if model.classes else ""
     yield "Model", f"{model.name}: {model.task}{classes}"
-    yield (
-        "File",
-        f"{model.file}, {human_size(model.file_size)}, {model.format} ({model.method}), {model.precision}",
-    )
+    size = human_size(model.file_size)
+    yield "File", f"{model.file}, {size}, {model.format} ({model.method}), {model.precision}"
     yield "Weights", f"{weights.source}, sha256 {weights.sha256[:12]}, licence {weights.licence or 'unknown'}"
     yield "Input", f"{size_text(recipe.size)} pixels, batches of up to {model.batch_size}"
     mean, std = (",".join(f"{value:g}" for value in values) for values in (recipe.mean, recipe.std))
@@ -69,13 +65,10 @@ def _model(model: ModelFacts) -> Iterator[Row]:
 def _runtime(found: Inspection, model: ModelFacts) -> Iterator[Row]:
     yield "Exported with", ", ".join(f"{name} {version}" for name, version in model.versions.items())
     yield "Device", model.device
-    for name, label in (
-        ("CUDA", metadata.CUDA_LABEL),
-        ("Minimum driver", metadata.DRIVER_LABEL),
-        ("GPU generations", metadata.GPUS_LABEL),
-    ):
-        if label in found.labels:
-            yield name, found.labels[label]
+    cuda = metadata.cuda_details(found.labels).values()
+    for name, value in zip(("CUDA", "Minimum driver", "GPU generations"), cuda, strict=True):
+        if value:
+            yield name, value
     base = [found.labels.get(label) for label in ("org.opencontainers.image.base.name", metadata.BASE_LABEL)]
     if any(base):
         yield "Base", ", ".join(filter(None, base))

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torchcrate.builder.cli.matrix import for_each
 from torchcrate.builder.cli.options import EXPORT, command
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.cached import CAT
-from torchcrate.builder.measure import axes, bench, findings, load, tune
+from torchcrate.builder.measure import axes, bench, load, tune, tune_output
 from torchcrate.builder.measure.timing import Timing
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import report
@@ -43,8 +44,7 @@ class _Positive(click.ParamType[float]):
         return float(number)
 
 
-def _option(name: str, **options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return click.option(name, cls=_Option, show_default=True, **options)
+_option = partial(click.option, cls=_Option, show_default=True)
 
 
 def _repeats(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -149,7 +149,7 @@ def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: 
     @_each_note_once()
     def one(settings: Settings) -> str:
         found = tune.tune(settings, space, max_latency_ms, repeats)
-        details = findings.write(found, settings.output.out_dir)
+        details = tune_output.write(found, settings.output.out_dir)
         rows: list[Sequence[str]] = [("FORMAT", "PRECISION", "BATCH", *_TIMING_COLUMNS, "")]
         for trial in found.trials:
             status = "recommended" if trial == found.best else _first_line(trial.dropped or "")

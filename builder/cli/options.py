@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from pydantic.fields import FieldInfo
 
 from torchcrate.builder.cli import console
 from torchcrate.builder.errors import InputError
@@ -29,13 +30,13 @@ def command(
     """
 
     def decorate(function: Callable[..., None]) -> click.Command:
-        keys = [key for group in groups for key in fields_of(group) if only is None or key in only]
+        fields = {key: info for key, info in fields_of(*groups).items() if only is None or key in only}
 
         @functools.wraps(function)
         def callback(*, verbose: bool, config: Path | None = None, **arguments: Any) -> None:
             with console.showing_progress(verbose):
                 if groups:
-                    flags = {key: arguments.pop(key) for key in keys}
+                    flags = {key: arguments.pop(key) for key in fields}
                     file = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
                     variants = resolve(groups, flags, os.environ, file)
                     named = (f"CONFIG={config}",) if config else ()
@@ -43,7 +44,10 @@ def command(
                 function(**arguments)
 
         made = click.command(function.__name__.removesuffix("_command"))(callback)
-        made.params += [option for option in _setting_options(groups) if option.name in (*keys, "config")]
+        made.params += [_option(key, info) for key, info in fields.items()]
+        if groups:
+            kind, text = click.Path(path_type=Path), f"The settings file.  [default: {DEFAULT_FILE}]"
+            made.params.append(click.Option(["--config"], type=kind, envvar="TORCHCRATE_CONFIG", help=text))
         made.params += [
             click.Option(["--json", "as_json"], is_flag=True, help="Print each result as a line of JSON."),
             click.Option(["--verbose", "-v"], is_flag=True, help="Show the programs and requests that run."),
@@ -53,26 +57,13 @@ def command(
     return decorate
 
 
-def _setting_options(groups: Sequence[str]) -> list[click.Option]:
-    options = []
-    for key, info in (item for group in groups for item in fields_of(group).items()):
-        names = [f"--{key.replace('_', '-')}", *(["--model-name"] if key == "model" else []), key]
-        if info.annotation is bool:
-            names[0] += f"/--no-{key.replace('_', '-')}"
-            options.append(click.Option(names, default=None, help=info.description))
-        else:
-            default = "" if info.default in (None, (), {}) else f"  [default: {info.default}]"
-            options.append(click.Option(names, metavar="VALUE", help=f"{info.description}{default}"))
-    if groups:
-        options.append(
-            click.Option(
-                ["--config"],
-                type=click.Path(path_type=Path),
-                envvar="TORCHCRATE_CONFIG",
-                help=f"The settings file.  [default: {DEFAULT_FILE}]",
-            )
-        )
-    return options
+def _option(key: str, info: FieldInfo) -> click.Option:
+    flag = key.replace("_", "-")
+    if info.annotation is bool:
+        return click.Option([f"--{flag}/--no-{flag}", key], default=None, help=info.description)
+    names = [f"--{flag}", *(["--model-name"] if key == "model" else []), key]
+    default = "" if info.default in (None, (), {}) else f"  [default: {info.default}]"
+    return click.Option(names, metavar="VALUE", help=f"{info.description}{default}")
 
 
 def single(variants: Sequence[Settings]) -> Settings:

@@ -30,11 +30,9 @@ def run_command(variants: list[Settings], host: str | None, port: str | None, as
     with local_server.server_of(image, address, os.environ, settings.image.require_gpu) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: server.stop())
-        for line in server.logs():
-            console.say(line.text)
-            if line.entry.get("event") == "ready":
-                console.say(
-                    f"Serving {image.reference} on {line.entry['device_name']}. Ctrl-C stops it.", "bold"
-                )
+        for text, entry in server.logs():
+            console.say(text)
+            if entry.get("event") == "ready":
+                console.say(f"Serving {image.reference} on {entry['device_name']}. Ctrl-C stops it.", "bold")
                 details = report.details(settings, image.export, image)
-                console.result(url, {**details, "url": url, "device": line.entry["device"]}, as_json)
+                console.result(url, {**details, "url": url, "device": entry["device"]}, as_json)

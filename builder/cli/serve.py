@@ -7,6 +7,8 @@ import click
 
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.address import address_options, bind
+from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.server.listener import url_of
 
 
 @click.command("serve")
@@ -19,9 +21,7 @@ def serve_command(path: Path, host: str | None, port: str | None, as_json: bool,
 
     Prints the server's address once it is ready. TORCHCRATE_* variables set its token and limits.
     """
-    from torchcrate.serving.folder import ModelFolder
     from torchcrate.serving.main import serve
-    from torchcrate.serving.server.listener import url_of
 
     folder = ModelFolder.open(path)
     config, listener = bind(host, port)

@@ -48,11 +48,9 @@ def smoke_rows(result: SmokeResult) -> Rows:
 def _model_rows(settings: Settings, export: Export) -> Rows:
     info, checks = export.folder.info, export.report
     licence = f" ({info.weights.licence})" if info.weights.licence else ""
+    path = out_dir.artifact_path(settings.output.out_dir, export)
     rows = [
-        (
-            "model",
-            f"{out_dir.artifact_path(settings.output.out_dir, export)} ({info.method}, {info.precision})",
-        ),
+        ("model", f"{path} ({info.method}, {info.precision})"),
         ("weights", info.weights.source + licence),
         ("recipe", describe_recipe(info.recipe)),
         ("export", f"verified on {checks['device']}: relative error {checks['error']:.1e} against eager"),

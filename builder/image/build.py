@@ -76,11 +76,8 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
 
 def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> resolution.Needs:
     packages = layer_contents.packages_for(folder.info, settings.platform)
-    variant = (
-        torch_build(folder.info.device, settings.cuda, settings.platform).variant
-        if "torch" in packages
-        else None
-    )
+    build = torch_build(folder.info.device, settings.cuda, settings.platform)
+    variant = build.variant if "torch" in packages else None
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
     return resolution.Needs(packages, Interpreter(settings.platform, python), indexes)
 

@@ -1,6 +1,7 @@
 """The bytecode layer. The root is read-only, so without it every start would compile torch again."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -20,7 +21,7 @@ def compile_in(
 ) -> list[tar.File]:
     """The bytecode of `files`, which lie under `library`, and of the base's standard library."""
     sources = [file for file in files if file.path.endswith(".py") and not any(c in file.path for c in _COLD)]
-    command = ["python3", "-B", "-s", "/compile.py", f"/{library}", "/bytecode.tar"]
+    command = ["python3", "-B", "-s", "/compile.py", f"/{library}", "/bytecode"]
     with (
         progress.step("Compiling bytecode"),
         containers.created(
@@ -30,10 +31,7 @@ def compile_in(
     ):
         container.put_archive("/", cast(bytes, tar.stream([*sources, tar.from_disk("compile.py", SCRIPT)])))
         if (outcome := containers.finish(container)).status != 0:
-            raise StepError(f"Compiling bytecode in the base failed:\n{outcome.last_words}")
-        with (scratch / "outer.tar").open("wb") as file:
-            file.writelines(container.get_archive("/bytecode.tar")[0])
-    [inner] = tar.members(scratch / "outer.tar")
-    with (scratch / "inner.tar").open("wb") as file:
-        file.writelines(inner.chunks())
-    return tar.members(scratch / "inner.tar")
+            raise StepError(f"Compiling bytecode in the base failed:\n{outcome.output_tail}")
+        with (archive := scratch / "bytecode.tar").open("wb") as file:
+            file.writelines(container.get_archive("/bytecode")[0])
+    return [replace(file, path=file.path.removeprefix("bytecode/")) for file in tar.members(archive)]

@@ -4,7 +4,6 @@ import importlib.util
 import py_compile
 import sys
 import sysconfig
-import tarfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -26,17 +25,14 @@ def main(library: Path, out: Path) -> None:
     modes = py_compile.PycInvalidationMode
     # Slim bases ship the standard library without bytecode. It is checked, as an upgrade may change it.
     roots = {library: modes.UNCHECKED_HASH, Path(sysconfig.get_path("stdlib")).resolve(): modes.CHECKED_HASH}
-    scratch = out.with_suffix(".pyc")
-    with tarfile.open(out, "w") as archive:
-        for root, mode in roots.items():
-            for source in sorted(root.rglob("*.py")):
-                compiled = importlib.util.cache_from_source(str(source))
-                if _NEVER_IMPORTED & set(source.relative_to(root).parts) or Path(compiled).exists():
-                    continue
-                # Some files are for newer Pythons, and are never imported on this one.
-                with suppress(py_compile.PyCompileError):
-                    py_compile.compile(str(source), str(scratch), doraise=True, invalidation_mode=mode)
-                    archive.add(scratch, compiled)
+    for root, mode in roots.items():
+        for source in sorted(root.rglob("*.py")):
+            compiled = importlib.util.cache_from_source(str(source))
+            if _NEVER_IMPORTED & set(source.relative_to(root).parts) or Path(compiled).exists():
+                continue
+            # Some files are for newer Pythons, and are never imported on this one.
+            with suppress(py_compile.PyCompileError):
+                py_compile.compile(str(source), f"{out}{compiled}", doraise=True, invalidation_mode=mode)
 
 
 if __name__ == "__main__":

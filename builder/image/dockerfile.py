@@ -60,17 +60,13 @@ def quote(value: object) -> str:
     return '"' + re.sub(r'[\\"$]', r"\\\g<0>", re.sub(r"[\r\n]", " ", str(value))) + '"'
 
 
-def _environment() -> jinja2.Environment:
+def parse(template: Path | None) -> jinja2.Template:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     environment.filters["quote"] = quote
-    return environment
-
-
-def parse(template: Path | None) -> jinja2.Template:
     try:
-        return _environment().from_string(read_text(template or BUNDLED))
+        return environment.from_string(read_text(template or BUNDLED))
     except jinja2.TemplateSyntaxError as error:
         raise InputError(
             f"TEMPLATE={template or BUNDLED}, line {error.lineno}: {error.message}", "Mend the Jinja2 there."

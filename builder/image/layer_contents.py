@@ -40,20 +40,22 @@ def packages_for(info: ModelInfo, platform: str) -> tuple[str, ...]:
     return tuple(sorted({canonicalize_name(name) for name in [*server_packages(platform), *info.requires]}))
 
 
+def _wheel_layers(info: ModelInfo) -> dict[str, str]:
+    """Each layer's pattern for the names of its wheels."""
+    large = {name: name for name in runtimes.for_format(info.format, info.runtime).large_packages}
+    return {**(_CUDA_LAYERS if info.device == "gpu" else {}), **large, "wheels": ".*"}
+
+
 def layer_names(info: ModelInfo) -> tuple[str, ...]:
     """From rarely to often changed."""
-    cuda = _CUDA_LAYERS if info.device == "gpu" else ()
-    large = runtimes.for_format(info.format, info.runtime).large_packages
-    return (*cuda, *large, "wheels", "bytecode", "server", "model", "companions")
+    return (*_wheel_layers(info), "bytecode", "server", "model", "companions")
 
 
 def write_layers(
     folder: ModelFolder, chosen: Sequence[Wheel], needs: resolution.Needs, base: tuple[Engine, Base] | None
 ) -> tuple[Layer, ...]:
     """Every layer above the base, from the cache where it can. Without a base, there is no bytecode."""
-    names = layer_names(folder.info)
-    large = runtimes.for_format(folder.info.format, folder.info.runtime).large_packages
-    patterns = {**_CUDA_LAYERS, **{name: name for name in large}, "wheels": ".*"}
+    patterns = _wheel_layers(folder.info)
     rules = cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
 
     def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.File]:
@@ -67,9 +69,6 @@ def write_layers(
             return []
         return bytecode.compile_in(base[0], base[1].id, LIBRARY, library_files(chosen, scratch), scratch)
 
-    def home(wheel: Wheel) -> str:
-        return next(n for n, pattern in patterns.items() if n in names and re.fullmatch(pattern, wheel.name))
-
     compiler = [cache.file_sha256(path) for path in (bytecode.SCRIPT, Path(bytecode.__file__))]
     # The slowest comes first.
     jobs: dict[str, Callable[[], Layer]] = {
@@ -77,14 +76,16 @@ def write_layers(
             layers.cached_layer, "bytecode", [rules, chosen, compiler, base and base[1].id], compiled
         )
     }
-    for name in filter(patterns.__contains__, names):
-        group = [wheel for wheel in chosen if home(wheel) == name]
+    left = list(chosen)
+    for name, pattern in patterns.items():
+        group = [wheel for wheel in left if re.fullmatch(pattern, wheel.name)]
+        left = [wheel for wheel in left if wheel not in group]
         jobs[name] = partial(layers.cached_layer, name, [rules, group], partial(library_files, group))
     jobs["server"] = _server_layer
     for name, files in (("model", [folder.model_file]), ("companions", folder.companions)):
         jobs[name] = partial(layers.layer_of_files, name, {f"model/{file.name}": file for file in files})
     written = dict(zip(jobs, progress.in_parallel(jobs.values()), strict=True))
-    return tuple(written[name] for name in names)
+    return tuple(written[name] for name in layer_names(folder.info))
 
 
 def _server_layer() -> Layer:

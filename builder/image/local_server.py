@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from docker.errors import DockerException
@@ -19,14 +18,6 @@ from torchcrate.builder.image.types import Image
 from torchcrate.serving.server.config import Config
 
 
-@dataclass(frozen=True)
-class LogLine:
-    """`entry` is empty unless the line is one of the server's JSON objects."""
-
-    text: str
-    entry: dict[str, Any]
-
-
 class RunningServer:
     def __init__(self, container: Container) -> None:
         self._container = container
@@ -37,17 +28,18 @@ class RunningServer:
         number, self._stopping = "SIGKILL" if self._stopping else "SIGTERM", True
         self._signal(number)
 
-    def logs(self) -> Iterator[LogLine]:
-        """Until the container ends. Raises if it ended in failure without being told to stop."""
+    def logs(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each line, also as JSON. Raises if the container ends in failure without being told to stop."""
         reason, rest = "", b""
         with asking("follow the server's log"):
             for chunk in self._container.logs(stream=True, follow=True):
                 *complete, rest = (rest + chunk).split(b"\n")
-                for line in map(_parsed, complete):
-                    reason = line.entry["reason"] if line.entry.get("event") == "failed" else reason
-                    if self._stopping and line.entry.get("event") == "listening":
+                for line in complete:
+                    entry = _as_json(text := line.decode(errors="replace"))
+                    reason = entry["reason"] if entry.get("event") == "failed" else reason
+                    if self._stopping and entry.get("event") == "listening":
                         self._signal("SIGTERM")  # the first may have come before it had a handler
-                    yield line
+                    yield text, entry
             status = self._container.wait()["StatusCode"]
         if status and not self._stopping:
             killed = "It was killed, perhaps for lack of memory." if status == 137 else ""
@@ -64,12 +56,12 @@ def remove_leftovers() -> None:
         containers.remove_abandoned(connect())
 
 
-def _parsed(line: bytes) -> LogLine:
-    text = line.decode(errors="replace")
+def _as_json(line: str) -> dict[str, Any]:
+    """Empty unless the line is one of the server's JSON objects."""
     with suppress(ValueError):
-        if isinstance(entry := json.loads(text), dict):
-            return LogLine(text, entry)
-    return LogLine(text, {})
+        if isinstance(entry := json.loads(line), dict):
+            return entry
+    return {}
 
 
 @contextmanager

@@ -12,10 +12,12 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.base.selection import Choice
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels import resolution
+from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.image import BaseSpec
 from torchcrate.builder.text import read_text
 
 _FORMAT_VERSION = 1
+_ADD_PINS = "Run `torchcrate lock` with the same settings."
 
 
 def base_key(spec: BaseSpec) -> str:
@@ -43,7 +45,7 @@ class Lock:
                 )
             lock = TypeAdapter(cls).validate_python(data)
             for choice in lock.bases.values():
-                choice.check()
+                Reference.parse(choice.reference)  # it will stand in a Dockerfile
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(
                 f"{path} is damaged: {' '.join(str(error).splitlines()[:2])}",
@@ -57,12 +59,12 @@ class Lock:
 
     def base(self, spec: BaseSpec) -> Choice:
         if (key := base_key(spec)) not in self.bases:
-            raise _uncovered(f"base for {key}")
+            raise InputError(f"The lock file pins no base for {key}.", _ADD_PINS)
         return self.bases[key]
 
     def runtime(self, needs: resolution.Needs) -> tuple[Wheel, ...]:
         if str(needs) not in self.runtimes:
-            raise _uncovered(f"wheels for {needs}")
+            raise InputError(f"The lock file pins no wheels for {needs}.", _ADD_PINS)
         for wheel in self.runtimes[str(needs)]:
             exporting = wheel.name in resolution.TORCH_PACKAGES and resolution.installed_version(wheel.name)
             if exporting and exporting != wheel.version.partition("+")[0]:
@@ -71,7 +73,3 @@ class Lock:
                     "Install the pinned version, or run `torchcrate lock --refresh`.",
                 )
         return self.runtimes[str(needs)]
-
-
-def _uncovered(what: str) -> InputError:
-    return InputError(f"The lock file pins no {what}.", "Run `torchcrate lock` with the same settings.")

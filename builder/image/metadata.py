@@ -24,6 +24,11 @@ PORT = 8080
 USER_ID = 10001
 
 
+def cuda_details(labels: Mapping[str, str]) -> dict[str, str | None]:
+    names = {"cuda": CUDA_LABEL, "minimum_driver": DRIVER_LABEL, "gpu_generations": GPUS_LABEL}
+    return {key: labels.get(label) for key, label in names.items()}
+
+
 @dataclass(frozen=True)
 class ModelFacts:
     name: str

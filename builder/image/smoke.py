@@ -58,7 +58,7 @@ def _verdict(outcome: containers.Outcome) -> SmokeResult:
     except (IndexError, ValueError, TypeError, AttributeError):
         pass
     killed = " (killed, most likely for lack of memory)" if outcome.status == 137 else ""
-    reason = f"The self-check ended with status {outcome.status}{killed}:\n{outcome.last_words}"
+    reason = f"The self-check ended with status {outcome.status}{killed}:\n{outcome.output_tail}"
     return SmokeResult(passed=False, device="none", reason=reason)
 
 

@@ -1,9 +1,9 @@
 """Deterministic tar streams: the same files give the same bytes, on any machine."""
 
-import io
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from torchcrate.builder.errors import StepError
@@ -26,12 +26,11 @@ class File:
         return replace(self, path=f"{folder}/{self.path}")
 
 
-def read_chunks(source: Path, start: int = 0, size: int | None = None) -> Iterator[bytes]:
+def _read(source: Path, start: int, size: int) -> Iterator[bytes]:
     with source.open("rb", buffering=0) as file:
-        left = source.stat().st_size - start if size is None else size
         file.seek(start)
-        while left and (chunk := file.read(min(CHUNK, left))):
-            left -= len(chunk)
+        while size and (chunk := file.read(min(CHUNK, size))):
+            size -= len(chunk)
             yield chunk
 
 
@@ -40,22 +39,17 @@ def from_bytes(path: str, data: bytes, executable: bool = False) -> File:
 
 
 def from_disk(path: str, source: Path, executable: bool = False) -> File:
-    return File(path, source.stat().st_size, lambda: read_chunks(source), executable)
+    return File(path, source.stat().st_size, lambda: _read(source, 0, source.stat().st_size), executable)
 
 
 def members(archive: Path) -> list[File]:
     """The regular files of an uncompressed tar, read only when asked."""
-
-    def as_file(member: tarfile.TarInfo) -> File:
-        return File(
-            member.name,
-            member.size,
-            lambda: read_chunks(archive, member.offset_data, member.size),
-            bool(member.mode & 0o100),
-        )
-
     with tarfile.open(archive, "r:", encoding="utf-8") as opened:
-        return [as_file(member) for member in opened if member.isfile()]
+        return [
+            File(m.name, m.size, partial(_read, archive, m.offset_data, m.size), bool(m.mode & 0o100))
+            for m in opened
+            if m.isfile()
+        ]
 
 
 def _header(path: str, kind: bytes, mode: int, size: int = 0) -> bytes:
@@ -85,14 +79,4 @@ def _pieces(files: Iterable[File], folders: Iterable[str]) -> Iterator[bytes]:
 
 def stream(files: Iterable[File], folders: Iterable[str] = ()) -> Iterator[bytes]:
     """Sorted, owned by root, with every parent folder. No chunk is empty, which would end an HTTP body."""
-    pending = io.BytesIO()
-    for piece in _pieces(files, folders):
-        if not pending.tell() and len(piece) >= CHUNK // 2:
-            yield piece
-            continue
-        pending.write(piece)
-        if pending.tell() >= CHUNK // 2:
-            yield pending.getvalue()
-            pending = io.BytesIO()
-    if pending.tell():
-        yield pending.getvalue()
+    return filter(None, _pieces(files, folders))

@@ -11,29 +11,22 @@ _SCHEMA = "/openapi/v3/apis/serving.kserve.io/v1beta1"
 
 
 def adapt(cluster: Cluster, service: Object, before: list[Object]) -> None:
-    """Name the deployment mode of `service` as this KServe does.
+    """Name the deployment mode of `service` as this KServe does, and warn of a route that may stay open.
 
     No one word serves: 0.15 ignores `Standard`, and 0.16 takes `RawDeployment` but records `Standard`. Both
     then refuse every update, since the annotation differs from the mode in the status.
     """
-    deployed = _deployed(before)
+    deployed = next((item for item in before if item["kind"] == "InferenceService"), {})
     mode = deployed.get("status", {}).get("deploymentMode")
     if mode not in (STANDARD, _STANDARD_BEFORE_0_16):
         mode = _STANDARD_BEFORE_0_16 if _is_before_0_16(cluster) else STANDARD
     service["metadata"]["annotations"][KSERVE_MODE] = mode
-
-
-def warn_of_old_route(service: Object, before: list[Object]) -> None:
-    if _is_local(service) and (deployed := _deployed(before)) and not _is_local(deployed):
+    if _is_local(service) and deployed and not _is_local(deployed):
         progress.warn(
             "%s was deployed with a public route, which KServe may leave in place. To be sure that it is "
             "closed, undeploy and deploy again. To keep it, set TORCHCRATE_KSERVE_PUBLIC=1.",
             service["metadata"]["name"],
         )
-
-
-def _deployed(before: list[Object]) -> Object:
-    return next((item for item in before if item["kind"] == "InferenceService"), {})
 
 
 def _is_local(service: Object) -> bool:

@@ -34,15 +34,11 @@ def objects(workload: Workload) -> list[Object]:
     return made
 
 
-def _object(
-    workload: Workload, api: str, kind: str, spec: Object, annotations: Object | None = None
-) -> Object:
+def _object(workload: Workload, api: str, kind: str, spec: Object) -> Object:
     metadata: Object = {"name": workload.name}
     if workload.settings.namespace:
         metadata["namespace"] = workload.settings.namespace
     metadata["labels"] = labels(workload.name)
-    if annotations:
-        metadata["annotations"] = annotations
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
 
@@ -61,9 +57,9 @@ def _deployment(workload: Workload) -> Object:
         "selector": {"matchLabels": labels(workload.name)},
         "template": pod_template(workload),
     }
-    return _object(
-        workload, "apps/v1", "Deployment", spec, {"kubernetes.io/change-cause": str(workload.image)}
-    )
+    deployment = _object(workload, "apps/v1", "Deployment", spec)
+    deployment["metadata"]["annotations"] = {"kubernetes.io/change-cause": str(workload.image)}
+    return deployment
 
 
 def _service(workload: Workload) -> Object:
@@ -104,13 +100,8 @@ def _inference_service(workload: Workload) -> Object:
         **template["metadata"],
         **template["spec"],
     }
-    service = _object(
-        workload,
-        "serving.kserve.io/v1beta1",
-        "InferenceService",
-        {"predictor": predictor},
-        {KSERVE_MODE: STANDARD},
-    )
+    service = _object(workload, "serving.kserve.io/v1beta1", "InferenceService", {"predictor": predictor})
+    service["metadata"]["annotations"] = {KSERVE_MODE: STANDARD}
     if not settings.kserve_public:
         service["metadata"]["labels"] |= CLUSTER_LOCAL
     return service

@@ -1,6 +1,5 @@
 """Putting a workload's objects into a cluster, taking them out, and going back after a failure."""
 
-import copy
 import json
 from collections.abc import Iterable
 
@@ -60,7 +59,6 @@ def deploy(cluster: Cluster, workload: Workload) -> int:
     _keep_scale(wanted[0], before, workload.settings)
     if workload.settings.kserve:
         kserve.adapt(cluster, wanted[0], before)
-        kserve.warn_of_old_route(wanted[0], before)
     unwanted = _without(before, wanted)
     text = manifests.to_yaml(wanted)
     cluster.run("apply", "--dry-run=server", "--filename=-", stdin=text, problem="The manifests were refused")
@@ -84,9 +82,8 @@ def undeploy(cluster: Cluster, name: str) -> list[str]:
     """Remove what `deploy` made under this name, and list it."""
     found = _named(cluster, name)
     # What has an owner, such as KServe's Service, goes with that owner.
-    if foreign := [
-        item for item in found if not _is_ours(item) and "ownerReferences" not in item["metadata"]
-    ]:
+    foreign = [item for item in found if not _is_ours(item) and "ownerReferences" not in item["metadata"]]
+    if foreign:
         progress.warn("Leaving %s, which torchcrate did not make.", _listed(foreign))
     ours = list(filter(_is_ours, found))
     _delete(cluster, ours)
@@ -163,16 +160,12 @@ def _recover(cluster: Cluster, workload: Workload, before: list[Object], applied
 
 def _put_back(cluster: Cluster, item: Object) -> None:
     """Unlike `rollout undo`, this also restores the replicas, the strategy and the other objects."""
-    saved = copy.deepcopy(item)
-    saved.pop("status", None)
-    for key in _SERVER_METADATA:
-        saved["metadata"].pop(key, None)
+    saved = {key: value for key, value in item.items() if key != "status"}
+    saved["metadata"] = {key: value for key, value in item["metadata"].items() if key not in _SERVER_METADATA}
     problem = f"Cannot restore {_title(item)}"
     verb = "replace" if cluster.get(_KINDS[item["kind"]], item["metadata"]["name"]) else "create"
     # `replace` loses when a controller writes the object's status at the same moment.
     for last in (False, False, False, True):
-        if (
-            cluster.run(verb, "--filename=-", stdin=json.dumps(saved), problem=problem, check=last).returncode
-            == 0
-        ):
+        done = cluster.run(verb, "--filename=-", stdin=json.dumps(saved), problem=problem, check=last)
+        if done.returncode == 0:
             return

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import TorchcrateError
 from torchcrate.builder.measure.axes import in_format
-from torchcrate.builder.measure.running import Lap, Subject
+from torchcrate.builder.measure.running import Measurement, Subject
 from torchcrate.builder.measure.timing import Effort, Timing
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
@@ -46,10 +46,10 @@ class Bench:
     left_out: dict[str, str]
 
 
-def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
+def time_in_worker(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Measurement]:
     """Warm them all in one worker, and time them in turns."""
-    laps: dict[str, Lap] = worker.call(f"{RUNNING}:race", subjects, effort)
-    return laps
+    timed: dict[str, Measurement] = worker.call(f"{RUNNING}:time_together", subjects, effort)
+    return timed
 
 
 def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None) -> Bench:
@@ -69,10 +69,12 @@ def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None
                 raise
             left_out[name] = str(error)
     effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
-    laps = race({name: subjects[name] for name in memory}, effort)
+    timed = time_in_worker({name: subjects[name] for name in memory}, effort)
     results = [
-        Result(name, lap.device, lap.timing, *memory[name], lap.error if math.isfinite(lap.error) else None)
-        for name, lap in laps.items()
+        Result(
+            name, each.device, each.timing, *memory[name], each.error if math.isfinite(each.error) else None
+        )
+        for name, each in timed.items()
     ]
     info = first.info
     if info.device == "gpu" and results[0].device == "cpu":

@@ -5,12 +5,12 @@
 
 import http.client
 import re
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from typing import Self
 from urllib.parse import quote, urlsplit
 
@@ -32,10 +32,7 @@ _REMEDIES = {
 @dataclass(frozen=True)
 class Endpoint:
     url: str
-    host: str
-    port: int
     path: str
-    secure: bool = False
     headers: dict[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -43,13 +40,9 @@ class Endpoint:
         """An address without a route gets `/predict`."""
         try:
             parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-            host, secure = (parts.hostname or "").encode("idna").decode(), parts.scheme == "https"
-            port = parts.port or (443 if secure else 80)
-            if (
-                parts.scheme not in ("http", "https")
-                or not re.fullmatch(r"[\w.:%-]+", host)
-                or parts.username
-            ):
+            host = (parts.hostname or "").encode("idna").decode()
+            is_host = re.fullmatch(r"[\w.:%-]+", host) and parts.port != 0
+            if parts.scheme not in ("http", "https") or not is_host or parts.username:
                 raise ValueError(url)
         except ValueError as error:
             raise InputError(
@@ -62,11 +55,12 @@ class Endpoint:
         path = quote(route + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:+,")
         headers = {"Content-Type": "application/octet-stream"}
         headers |= {"Authorization": f"Bearer {token}"} if token else {}
-        return cls(f"{parts.scheme}://{parts.netloc}{path}", host, port, path, secure, headers)
+        return cls(f"{parts.scheme}://{parts.netloc}{path}", path, headers)
 
     def connect(self) -> http.client.HTTPConnection:
-        kind = http.client.HTTPSConnection if self.secure else http.client.HTTPConnection
-        return kind(self.host, self.port, timeout=_TIMEOUT_SECONDS)
+        parts = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        return kind(parts.hostname or "", parts.port or kind.default_port, timeout=_TIMEOUT_SECONDS)
 
     def post(self, connection: http.client.HTTPConnection, body: bytes) -> tuple[int, bytes]:
         connection.request("POST", self.path, body, self.headers)
@@ -113,7 +107,7 @@ def run(
     """Send for `seconds`, and at least once per client. Requests then in flight finish, and count."""
     latencies: list[float] = []
     failures: list[str] = []
-    stop = threading.Event()
+    started = time.perf_counter()
 
     def ask(connection: http.client.HTTPConnection) -> str | None:
         sent = time.perf_counter()
@@ -130,25 +124,18 @@ def run(
         latencies.append(elapsed)
         return None
 
-    def client() -> None:
+    def client(_: int) -> None:
         with closing(endpoint.connect()) as connection:
             while True:
                 if failure := ask(connection):
                     failures.append(failure)
-                    stop.wait(_PAUSE_AFTER_FAILURE)
-                if stop.is_set() or not seconds:
+                    time.sleep(_PAUSE_AFTER_FAILURE)
+                if time.perf_counter() - started >= seconds:
                     return
 
-    threads = [threading.Thread(target=client, daemon=True) for _ in range(clients)]
-    started = time.perf_counter()
-    try:
-        for thread in threads:
-            thread.start()
-        stop.wait(min(seconds, threading.TIMEOUT_MAX))
-    finally:
-        stop.set()
-    for thread in threads:
-        thread.join()
+    # Unlike an executor's, these threads do not hold up the exit after Ctrl-C.
+    with ThreadPool(clients) as pool:
+        pool.map(client, range(clients), chunksize=1)
     elapsed = time.perf_counter() - started
     spread = {name: percentile(latencies, rank) * 1e3 for name, rank in _PERCENTILES.items() if latencies}
     return Load(clients, elapsed, len(latencies), len(latencies) / elapsed, spread, dict(Counter(failures)))

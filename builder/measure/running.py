@@ -11,18 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchcrate.builder import progress
 from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import cpus, runtimes, tasks
+from torchcrate.serving.checks import selfcheck, startup
 from torchcrate.serving.errors import last_line
 from torchcrate.serving.folder import ModelFolder
-
-if TYPE_CHECKING:
-    from torchcrate.serving.outputs import Batch
-    from torchcrate.serving.runtimes.base import Model
+from torchcrate.serving.outputs import Batch
+from torchcrate.serving.runtimes.base import Model
 
 OUT_OF_MEMORY = "out of memory"
 
@@ -38,7 +37,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Lap:
+class Measurement:
     """`error` is the largest relative one against the fp32 eager model. `speed_ups` passed their check."""
 
     device: str
@@ -49,7 +48,7 @@ class Lap:
 
 def peak_memory(subject: Subject) -> tuple[int, int | None]:
     """Bytes of this process and on the GPU, after loading and running nothing else."""
-    _limit_threads()
+    cpus.limit_libraries(cpus.available())
     model, *_ = _warm(subject)
     on_gpu = None
     if model.device == "cuda":
@@ -63,22 +62,22 @@ def peak_memory(subject: Subject) -> tuple[int, int | None]:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, on_gpu
 
 
-def race(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Lap]:
-    _limit_threads()
-    from torchcrate.serving.checks import selfcheck
-
+def time_together(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Measurement]:
+    cpus.limit_libraries(cpus.available())
     with progress.step("Warming up"):
         warm = {name: _warm(subject) for name, subject in subjects.items()}
     with progress.step("Timing"):
         jobs = {name: partial(model.run, batch) for name, (model, batch, _) in warm.items()}
-        seconds = interleave(jobs, effort, synchroniser([model for model, *_ in warm.values()]))
+        seconds = interleave(jobs, effort, _synchroniser([model for model, *_ in warm.values()]))
     found = {}
     for name, (model, batch, speed_ups) in warm.items():
         folder = subjects[name].folder
         _, expected = selfcheck.read_proof(folder)
         tolerance = folder.info.tolerances[model.device]
         gap = max(tasks.named(folder.info.task).compare(row, expected, tolerance) for row in model.run(batch))
-        found[name] = Lap(model.device_name, Timing.of(seconds[name], len(batch)), gap.error, speed_ups)
+        found[name] = Measurement(
+            model.device_name, Timing.of(seconds[name], len(batch)), gap.error, speed_ups
+        )
     return found
 
 
@@ -87,17 +86,15 @@ def sweep(folder: ModelFolder, sizes: Sequence[int], limit_ms: float, effort: Ef
 
     Each is a line of `journal`, which outlives a process that is killed for its memory.
     """
-    _limit_threads()
-    from torchcrate.serving.checks import startup
-
+    cpus.limit_libraries(cpus.available())
     loaded = runtimes.load(folder, "auto", cpus.available())
     for size in sizes:
         timing = problem = None
         with progress.step(f"Timing {folder.info.format}, {folder.info.precision}, batch {size}"):
             try:
                 model = startup.prove(loaded, folder, [size]).model
-                jobs = {"": partial(model.run, sample_batch(folder, size))}
-                timing = Timing.of(interleave(jobs, effort, synchroniser([model]))[""], size)
+                jobs = {"": partial(model.run, _sample_batch(folder, size))}
+                timing = Timing.of(interleave(jobs, effort, _synchroniser([model]))[""], size)
             except Exception as error:
                 problem = OUT_OF_MEMORY if is_out_of_memory(error) else last_line(error)
         with journal.open("a") as file:
@@ -114,7 +111,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or re.search(words, str(error), re.IGNORECASE) is not None
 
 
-def synchroniser(models: Sequence["Model"]) -> Callable[[], None]:
+def _synchroniser(models: Sequence[Model]) -> Callable[[], None]:
     if all(model.device == "cpu" for model in models):
         return lambda: None
     import torch
@@ -122,26 +119,18 @@ def synchroniser(models: Sequence["Model"]) -> Callable[[], None]:
     return torch.cuda.synchronize
 
 
-def sample_batch(folder: ModelFolder, size: int) -> "Batch":
-    from torchcrate.serving.checks import selfcheck
-
+def _sample_batch(folder: ModelFolder, size: int) -> Batch:
     sample, _ = selfcheck.read_proof(folder)
     return sample.array[None].repeat(size, axis=0)
 
 
-def _limit_threads() -> None:
-    cpus.limit_libraries(cpus.available())
-
-
-def _warm(subject: Subject) -> tuple["Model", "Batch", tuple[str, ...]]:
-    from torchcrate.serving.checks import startup
-
+def _warm(subject: Subject) -> tuple[Model, Batch, tuple[str, ...]]:
     folder, size = subject.folder, subject.folder.info.batch_size
     if subject.eager:
         model = _eager(subject.eager, subject.revisions)
     else:
         model = runtimes.load(folder, "auto", cpus.available())
-    batch = sample_batch(folder, size)
+    batch = _sample_batch(folder, size)
     if subject.speed_ups:
         proven = startup.prove(model, folder, [size], subject.speed_ups)
         return proven.model, batch, proven.speed_ups
@@ -150,7 +139,7 @@ def _warm(subject: Subject) -> tuple["Model", "Batch", tuple[str, ...]]:
     return model, batch, ()
 
 
-def _eager(settings: ModelSettings, revisions: Mapping[str, str]) -> "Model":
+def _eager(settings: ModelSettings, revisions: Mapping[str, str]) -> Model:
     from torchcrate.builder.sources.loading import load
     from torchcrate.serving.runtimes.pytorch import Torch
     from torchcrate.serving.runtimes.pytorch.model import DTYPES, TorchModel

@@ -1,7 +1,6 @@
 """The batch size, precision and format with the most images per second under a latency limit."""
 
 import json
-import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,13 +12,13 @@ from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import StepError, TorchcrateError
 from torchcrate.builder.export import out_dir
 from torchcrate.builder.export.types import Export
-from torchcrate.builder.measure import axes, findings
+from torchcrate.builder.measure import axes, tune_output
 from torchcrate.builder.measure.bench import RUNNING
 from torchcrate.builder.measure.running import OUT_OF_MEMORY, is_out_of_memory
 from torchcrate.builder.measure.timing import Effort, Timing
-from torchcrate.builder.process import redact
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.workflows import report
 from torchcrate.builder.workflows.export import check_out_dir, inputs_of, publish_export, ungated_export
 from torchcrate.serving import runtimes
 from torchcrate.serving.errors import ServingError
@@ -77,7 +76,7 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     effort = Effort(repeats) if repeats else _DEFAULT_EFFORT
     sizes = sorted(space.batch_sizes) or [2**power for power in range(8 if on_gpu else 5)]
     info = plain.folder.info
-    findings.check(settings.output.out_dir, info.name, size_text(info.recipe.size), inputs_of(settings))
+    tune_output.check(settings.output.out_dir, info.name, size_text(info.recipe.size), inputs_of(settings))
     # Any trial may win, and a refusal then would waste the sweep.
     for pair, size in product(_pairs(space, on_gpu), sizes):
         check_out_dir(axes.in_format(variant(*pair, size), pair[0], image_size=info.recipe.size))
@@ -108,7 +107,7 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
         tuning,
         best=best,
         changes=changes,
-        command=make_line(settings, changes),
+        command=report.make_command("image", report.typed_values(settings, **changes)),
         artifact=str(out_dir.artifact_path(settings.output.out_dir, exported)),
         method=exported.folder.info.method,
     )
@@ -166,11 +165,6 @@ def choose(
         except StepError as error:
             marked[index] = replace(marked[index], dropped=_reason(error))
     return marked, None
-
-
-def make_line(settings: Settings, changes: dict[str, str]) -> str:
-    values = dict(item.split("=", 1) for item in settings.typed) | {k.upper(): v for k, v in changes.items()}
-    return " ".join(["make image", *(f"{key}={shlex.quote(redact(value))}" for key, value in values.items())])
 
 
 def nothing_fits(tuning: Tuning) -> StepError:

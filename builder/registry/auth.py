@@ -15,6 +15,7 @@ from torchcrate.builder.registry.transport import Transport, address, origin
 
 Scopes = tuple[str, ...]
 
+_CLIENT = "torchcrate"
 _DEFAULT_TOKEN_SECONDS = 60
 
 
@@ -89,11 +90,7 @@ class Authenticator:
     def _ask(self, realm: httpx.URL, scopes: Scopes) -> httpx.Response:
         service = {"service": self._parameters.get("service", "")}
         if self.login and self.login.is_identity_token:
-            form = {
-                "grant_type": "refresh_token",
-                "refresh_token": self.login.secret,
-                "client_id": "torchcrate",
-            }
+            form = {"grant_type": "refresh_token", "refresh_token": self.login.secret, "client_id": _CLIENT}
             return self._transport.send(
                 "POST",
                 realm,

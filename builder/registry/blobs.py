@@ -88,8 +88,11 @@ def put(
             raise
         return repository.checked(response, f"upload {what}")
 
+    # The wait for a turn comes before the upload starts, and the registry's clock with it.
+    @repository.registry.uploads.turn()
     def attempt() -> None:
         nonlocal uploaded
+        _stop_if(repository.registry.cancelled)
         # Asked before every try, since the last one may have lost only its reply.
         if repository.send("HEAD", repository.url(f"blobs/{blob.digest}")).is_success:
             return
@@ -108,11 +111,5 @@ def put(
         query = b"&".join(filter(None, [url.query, str(httpx.QueryParams(digest=blob.digest)).encode()]))
         transmit("PUT", url.copy_with(query=query), start, blob.size)
 
-    def attempt_in_turn() -> None:
-        # The wait comes before the upload starts, and the registry's clock with it.
-        with repository.registry.uploads.turn():
-            _stop_if(repository.registry.cancelled)
-            attempt()
-
-    repository.retrying(attempt_in_turn)
+    repository.retrying(attempt)
     return uploaded

@@ -15,14 +15,7 @@ from torchcrate.builder.registry.auth import Authenticator, Scopes
 from torchcrate.builder.registry.credentials import canonical_host
 from torchcrate.builder.registry.failures import RegistryError
 from torchcrate.builder.registry.oci import Blob, Manifest
-from torchcrate.builder.registry.transport import (
-    NOT_CONNECTED,
-    Body,
-    Transport,
-    address,
-    location,
-    origin,
-)
+from torchcrate.builder.registry.transport import NOT_CONNECTED, Body, Transport, address, location, origin
 from torchcrate.builder.registry.upload_turns import UploadTurns
 from torchcrate.builder.settings.push import PushSettings
 
@@ -42,8 +35,8 @@ class Registry:
         self.cancelled = Event()
         self.uploads = UploadTurns()
 
-    def greet(self) -> None:
-        def ping() -> httpx.Response:
+    def ping(self) -> None:
+        def attempt() -> httpx.Response:
             try:
                 return self._unless_transient(self.transport.ping())
             except failures.TransientError as error:
@@ -52,7 +45,7 @@ class Registry:
                     error.most_retries = _RETRIES_WHEN_UNREACHABLE
                 raise
 
-        response = failures.retrying(ping, self.settings.registry_retries, self.cancelled)
+        response = failures.retrying(attempt, self.settings.registry_retries, self.cancelled)
         if response.status_code not in (200, 401, 403):
             raise RegistryError(
                 f"{self.host} is not an image registry: /v2/ answered {response.status_code}.",
@@ -142,7 +135,7 @@ class Repository:
 
     def optional_manifest(self, tag_or_digest: str) -> Manifest | None:
         """For a manifest that may well be missing. Another request must prove the caller's access."""
-        with _missing_if_forbidden():
+        with missing_if_forbidden():
             return self.manifest(tag_or_digest)
         return None
 
@@ -164,7 +157,7 @@ class Repository:
 
     def has(self, blob: Blob) -> bool:
         """A real denial shows in the upload that follows."""
-        with _missing_if_forbidden():
+        with missing_if_forbidden():
             return self._read("HEAD", f"blobs/{blob.digest}", f"read {self.name}") is not None
         return False
 
@@ -229,7 +222,7 @@ class Repository:
 
 
 @contextmanager
-def _missing_if_forbidden() -> Iterator[None]:
+def missing_if_forbidden() -> Iterator[None]:
     """Artifactory answers 403 for what a virtual repository lacks, if the login may not read all of it."""
     try:
         yield
@@ -251,7 +244,7 @@ def connect(reference: Reference, settings: PushSettings, *, writing: bool = Fal
     with closing(Transport(host, settings.registry_ca, settings.plain_http)) as transport:
         registry = Registry(transport, path, settings)
         try:
-            registry.greet()
+            registry.ping()
             yield Repository(registry, path, writing, settings.registry_retries)
         finally:
             registry.cancelled.set()

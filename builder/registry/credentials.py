@@ -57,10 +57,8 @@ def _files() -> Iterator[Path]:
     if chosen := os.environ.get("REGISTRY_AUTH_FILE"):
         yield Path(chosen)
     yield Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
-    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
-        yield Path(runtime, "containers/auth.json")
-    else:
-        yield Path(f"/run/containers/{os.getuid()}/auth.json")
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    yield Path(f"{runtime}/containers" if runtime else f"/run/containers/{os.getuid()}", "auth.json")
     yield Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers/auth.json")
 
 

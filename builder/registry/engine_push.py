@@ -15,13 +15,13 @@ from torchcrate.builder.registry.failures import RegistryError
 from torchcrate.builder.registry.oci import Manifest
 
 
-def upload(repository: Repository, image: Image, tag: str) -> Manifest:
+def push(repository: Repository, image: Image, tag: str) -> Manifest:
     """Put the image under `tag`, which must be derived from its content."""
     existing = repository.optional_manifest(tag)
     if existing and existing.is_image(image.id):
         return existing
     with progress.step("Pushing through the engine"):
-        _push(repository, image, tag)
+        _ask_engine(repository, image, tag)
     # The engines report the digest in different ways; the registry knows what arrived.
     if manifest := repository.manifest(tag):
         return manifest
@@ -39,7 +39,7 @@ def _auth_config(login: Login | None) -> dict[str, str]:
     return {"username": login.user, "password": login.secret}
 
 
-def _push(repository: Repository, image: Image, tag: str) -> None:
+def _ask_engine(repository: Repository, image: Image, tag: str) -> None:
     auth = repository.registry.auth
     login = auth.login and credentials.find(repository.registry.host, repository.path)
     local = docker_api.connect()

@@ -1,15 +1,16 @@
 """What a registry's refusal means, and which failures are worth another try."""
 
-import email.utils
 import math
 import random
 import re
-import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from threading import Event
 from typing import TypeVar
 
 import httpx
+from urllib3 import Retry
+from urllib3.exceptions import InvalidHeader
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
@@ -87,15 +88,9 @@ def transient(response: httpx.Response, problem: str) -> TransientError:
         + ", then run the command again: finished layers are not sent twice.",
         response.status_code,
     )
-    error.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
+    with suppress(InvalidHeader):
+        error.retry_after = Retry().parse_retry_after(response.headers.get("Retry-After", ""))
     return error
-
-
-def _seconds_until(retry_after: str) -> float:
-    if retry_after.strip().isdecimal():
-        return float(retry_after)
-    date = email.utils.parsedate_tz(retry_after)
-    return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
 def explain(

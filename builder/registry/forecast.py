@@ -1,6 +1,7 @@
 """The digest that an image will have in a repository, worked out without asking the registry."""
 
 import os
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from threading import Event
@@ -24,11 +25,8 @@ def settle(name: str, image_id: str, content: Content | None, digest: str) -> No
     if pushed_digest(name, image_id) == digest:
         return
     cache.remember("pushed-images", cache.key_of(name, image_id), digest)
-    if (
-        content
-        and (promise := cache.recall("forecasts", _key(name, content)))
-        and promise["digest"] != digest
-    ):
+    promise = cache.recall("forecasts", _key(name, content)) if content else None
+    if promise and promise["digest"] != digest:
         progress.warn(
             "The registry holds this image as %s, not as %s, which manifests written before this push name. "
             "Write them again.",
@@ -39,13 +37,8 @@ def settle(name: str, image_id: str, content: Content | None, digest: str) -> No
 
 def digest(name: str, content: Content) -> str:
     host = name.partition("/")[0]
-
-    def blob_of(layer: Layer) -> Blob:
-        copy = siblings.remembered(host, layer.diff_id)
-        return copy.blob if copy else _measure(layer)
-
     with progress.step("Working out the image's digest"), ThreadPool() as pool:
-        layers = pool.map(blob_of, content.layers, chunksize=1)
+        layers = pool.map(partial(_blob_of, host), content.layers, chunksize=1)
     manifest = oci.image_manifest(oci.DOCKER_MANIFEST, Blob.of(content.config), layers)
     promised = {layer.diff_id: blob.digest for layer, blob in zip(content.layers, layers, strict=True)}
     cache.remember("forecasts", _key(name, content), {"digest": manifest.digest, "layers": promised})
@@ -62,7 +55,9 @@ def _key(name: str, content: Content) -> str:
     return cache.key_of(name, oci.digest_of(content.config))
 
 
-def _measure(layer: Layer) -> Blob:
+def _blob_of(host: str, layer: Layer) -> Blob:
+    if copy := siblings.remembered(host, layer.diff_id):
+        return copy.blob
     key = cache.key_of(layer.diff_id, isal.__version__)
     if known := cache.recall("compressed-layers", key):
         return Blob(*known)

@@ -1,6 +1,6 @@
 """What a local or remote image holds and how it was verified, read without its layers."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,21 +40,21 @@ class Inspection:
 def inspect(reference: Reference, settings: PushSettings, *, remote: bool = False) -> Inspection:
     if not remote and (found := _local(reference)):
         return replace(found, smoke=smoke.recorded(found.id))
-    with client.connect(_remote_name(reference), settings) as repository:
+    with _connect(reference, settings) as repository:
         return _with_documents(repository, _remote(repository, reference))
 
 
-def labels_of(reference: Reference, settings: PushSettings) -> dict[str, str]:
+def find_labels(reference: Reference, settings: PushSettings) -> dict[str, str]:
     """From the local image of that name, or else from the registry."""
     if found := _local(reference):
         return found.labels
-    with client.connect(_remote_name(reference), settings) as repository:
+    with _connect(reference, settings) as repository:
         return _remote(repository, reference).labels
 
 
-def digest_of(reference: Reference, settings: PushSettings) -> str:
+def find_digest(reference: Reference, settings: PushSettings) -> str:
     """What the name stands for in the registry now."""
-    with client.connect(_remote_name(reference), settings) as repository:
+    with _connect(reference, settings) as repository:
         return _manifest(repository, reference).digest
 
 
@@ -79,14 +79,14 @@ def _local(reference: Reference) -> Inspection | None:
     )
 
 
-def _remote_name(reference: Reference) -> Reference:
+def _connect(reference: Reference, settings: PushSettings) -> AbstractContextManager[Repository]:
     # A bare name would be one of Docker's official images, and torchcrate builds none of those.
     if "/" not in reference.name:
         raise InputError(
             f"There is no local image {reference}, and the name has no registry.",
             "Give the name that `torchcrate image` printed, with its tag, or REGISTRY/<model>:<TAG>.",
         )
-    return reference
+    return client.connect(reference, settings)
 
 
 def _manifest(repository: Repository, reference: Reference) -> Manifest:
@@ -137,10 +137,10 @@ def _with_documents(repository: Repository, found: Inspection) -> Inspection:
         return [document for document in read if document]
 
     with repository.expecting("a verification report"):
-        reports = [
+        reports = (
             item for item in documents(verification_report.MEDIA_TYPE) if item["image"] == found.digest
-        ]
-        report = verification_report.strongest(reports)
+        )
+        report = max(reports, key=verification_report.strength, default=None)
         verdict = SmokeResult.from_json(report["smoke"]) if report else None
     return replace(
         found,

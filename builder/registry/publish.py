@@ -7,20 +7,13 @@ from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.types import default_tag
 from torchcrate.builder.image.types import Content, Image
 from torchcrate.builder.reference import Reference
-from torchcrate.builder.registry import (
-    engine_push,
-    forecast,
-    oci,
-    referrers,
-    sbom,
-    upload,
-    verification_report,
-)
+from torchcrate.builder.registry import engine_push, forecast, oci, referrers, sbom, verification_report
 from torchcrate.builder.registry.client import Repository
 from torchcrate.builder.registry.failures import RegistryError
 from torchcrate.builder.registry.oci import Manifest
 from torchcrate.builder.registry.referrers import Attachment
 from torchcrate.builder.registry.signing import Signer
+from torchcrate.builder.registry.upload import Transfer, upload
 
 
 @dataclass(frozen=True)
@@ -28,7 +21,7 @@ class Pushed:
     reference: Reference  # by digest
     image: Image
     tags: tuple[str, ...] = ()
-    transfer: upload.Transfer | None = None  # None where the engine pushed
+    transfer: Transfer | None = None  # None where the engine pushed
     signed: bool = False
 
 
@@ -54,9 +47,9 @@ def publish(image: Image, repository: Repository, signer: Signer | None = None) 
     lasting_tag = content_tag(image)
     tag = image.reference.tag or lasting_tag
     if content := direct_content(image, settings.push_with):
-        manifest, transfer = upload.upload(repository, content, lasting_tag, [tag])
+        manifest, transfer = upload(repository, content, lasting_tag, [tag])
     else:
-        manifest, transfer = engine_push.upload(repository, image, lasting_tag), None
+        manifest, transfer = engine_push.push(repository, image, lasting_tag), None
     forecast.settle(repository.name, image.id, image.content, manifest.digest)
     if settings.referrers:
         _attach_documents(image, repository, manifest)

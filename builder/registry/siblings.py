@@ -6,10 +6,9 @@ one takes no compressing, and does not depend on two processors producing the sa
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.image.metadata import MODEL_LABEL
@@ -24,7 +23,7 @@ INDEX = "torchcrate-index"
 _INDEX_ENTRY = oci.artifact_manifest("application/vnd.torchcrate.index.v1")
 
 # The search must cost far less than the upload that it may save.
-_MOST_IMAGES = 100
+MOST_IMAGES = 100
 _MOST_IMAGES_PER_REPOSITORY = 8
 
 
@@ -61,14 +60,8 @@ def layers_of(repository: Repository, tag: str) -> dict[str, Copy] | None:
     return None
 
 
-def search(repository: Repository, wanted: Collection[str]) -> Iterator[dict[str, Copy]]:
-    """The layers of one image after another, for as long as `wanted`, which may shrink, has any diff ID."""
-    images = islice(_images(repository), _MOST_IMAGES)
-    while wanted and (layers := next(images, None)) is not None:
-        yield layers
-
-
-def _images(repository: Repository) -> Iterator[dict[str, Copy]]:
+def search(repository: Repository) -> Iterator[dict[str, Copy]]:
+    """The layers of one image after another, read only when asked for."""
     for path in _repositories(repository):
         sibling = repository.sibling(path)
         with suppress(RegistryError):

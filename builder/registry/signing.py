@@ -59,29 +59,13 @@ class Signer:
         with progress.step("Signing"), tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             access, env = _access(repository, folder)
-            (public := folder / "key.pub").write_text(self.public_key)
-            verify = [
-                "cosign",
-                "verify",
-                f"--key={public}",
-                f"--insecure-ignore-tlog={json.dumps(not logged)}",
-            ]
+            (key := folder / "key.pub").write_text(self.public_key)
+            verify = ["cosign", "verify", f"--key={key}", f"--insecure-ignore-tlog={json.dumps(not logged)}"]
             if process.run([*verify, *access, image], problem=problem, env=env, check=False).returncode == 0:
                 return
-            process.run(
-                [
-                    "cosign",
-                    "sign",
-                    "--yes",
-                    f"--key={self.key}",
-                    *([] if logged else _unlogged()),
-                    *access,
-                    image,
-                ],
-                problem=problem,
-                remedy="Remove the cause and push again; no layer is sent twice.",
-                env=env | self.env,
-            )
+            sign = ["cosign", "sign", "--yes", f"--key={self.key}", *([] if logged else _unlogged())]
+            remedy = "Remove the cause and push again; no layer is sent twice."
+            process.run([*sign, *access, image], problem=problem, remedy=remedy, env=env | self.env)
 
 
 def _unlogged() -> list[str]:

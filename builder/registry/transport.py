@@ -4,6 +4,7 @@ import ipaddress
 import os
 import ssl
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 
 import certifi
@@ -161,11 +162,8 @@ class Transport:
         request.extensions["timeout"] = (_TIMEOUT if method in ("GET", "HEAD") else _UPLOAD_TIMEOUT).as_dict()
         server = url.netloc.decode()
         try:
-            response = self._client.send(request, stream=True)
-            try:
+            with closing(self._client.send(request, stream=True)) as response:
                 content = _read(response)
-            finally:
-                response.close()
         except httpx.RequestError as error:
             raise self._unreachable(server, error) from error
         # A query may hold a signature that grants access.

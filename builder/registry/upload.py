@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from multiprocessing.pool import ThreadPool
 
 from torchcrate.builder import cache, progress
@@ -86,8 +87,7 @@ class _Placing:
     def _placed(self, diff_id: str, blob: Blob) -> None:
         del self.missing[diff_id]
         self.blobs[diff_id] = blob
-        if siblings.remembered(self.repository.registry.host, diff_id) != Copy(self.repository.path, blob):
-            siblings.remember(self.repository, diff_id, blob)
+        siblings.remember(self.repository, diff_id, blob)
 
 
 def upload(
@@ -108,10 +108,10 @@ def upload(
     for earlier in earlier_tags:
         placing.reuse(siblings.layers_of(repository, earlier) or {})
     placing.reuse({diff_id: siblings.remembered(host, diff_id) for diff_id in placing.missing})
-    wanted = {layer.diff_id for layer in content.layers[:-_MODEL_LAYERS]} & placing.missing.keys()
-    for copies in siblings.search(repository, wanted):
+    wanted = {layer.diff_id for layer in content.layers[:-_MODEL_LAYERS]}
+    images = islice(siblings.search(repository), siblings.MOST_IMAGES)
+    while wanted & placing.missing.keys() and (copies := next(images, None)) is not None:
         placing.reuse(copies)
-        wanted.intersection_update(placing.missing)
     if placing.missing:
         placing.send_missing()
 

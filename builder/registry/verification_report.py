@@ -1,6 +1,5 @@
 """The published record of how an image was checked."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -34,9 +33,5 @@ def edition(document: dict[str, Any]) -> str:
     return str(document["smoke"]["device"]) + ("+accuracy" if document["accuracy"] else "")
 
 
-def strongest(documents: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
-    return max(
-        documents,
-        key=lambda document: (document["smoke"]["device"] == "cuda", bool(document.get("accuracy"))),
-        default=None,
-    )
+def strength(document: dict[str, Any]) -> tuple[bool, bool]:
+    return document["smoke"]["device"] == "cuda", bool(document.get("accuracy"))

@@ -12,6 +12,9 @@ from torchcrate.builder.settings.image import ImageName
 _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 _SUBDOMAIN = r"(?![^/:]{254})[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*"
 _LABEL_WORD = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+_SECRET_KEY = rf"{_SUBDOMAIN}(?::(?!\.\.|\.$)[-._A-Za-z0-9]{{1,253}})?"
+_CORES = r"(?=.*[1-9])(?:[0-9]{1,4}(?:\.[0-9]{1,3})?|[0-9]{1,7}m)"
+_MEMORY = r"(?=.*[1-9])[0-9]{1,7}(?:\.[0-9]{1,3})?[MGT]i?"
 _MAX_REPLICAS = 10_000
 
 
@@ -58,24 +61,10 @@ ObjectName = Annotated[
     str, matching(_SUBDOMAIN, "Give the object's name: lower-case letters, digits, and inner '-' or '.'.")
 ]
 SecretKey = Annotated[
-    str,
-    matching(
-        rf"{_SUBDOMAIN}(?::(?!\.\.|\.$)[-._A-Za-z0-9]{{1,253}})?",
-        "Give the name of a Secret in the cluster, or NAME:KEY; not the token itself.",
-    ),
+    str, matching(_SECRET_KEY, "Give the name of a Secret in the cluster, or NAME:KEY; not the token itself.")
 ]
-Cores = Annotated[
-    str,
-    matching(
-        r"(?=.*[1-9])(?:[0-9]{1,4}(?:\.[0-9]{1,3})?|[0-9]{1,7}m)", "Give cores, such as 2, 0.5 or 500m."
-    ),
-]
-Memory = Annotated[
-    str,
-    matching(
-        r"(?=.*[1-9])[0-9]{1,7}(?:\.[0-9]{1,3})?[MGT]i?", "Give a size with its unit, such as 512Mi or 4Gi."
-    ),
-]
+Cores = Annotated[str, matching(_CORES, "Give cores, such as 2, 0.5 or 500m.")]
+Memory = Annotated[str, matching(_MEMORY, "Give a size with its unit, such as 512Mi or 4Gi.")]
 
 
 class DeploySettings(Group):
@@ -142,13 +131,9 @@ class DeploySettings(Group):
     )
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _consistent(self) -> Self:
         if self.max_replicas is not None and self.max_replicas < self.replicas:
             raise ValueError(f"MAX_REPLICAS={self.max_replicas} is below REPLICAS={self.replicas}. Raise it.")
-        return self
-
-    @model_validator(mode="after")
-    def _public_needs_kserve(self) -> Self:
         if self.kserve_public and not self.kserve:
             raise ValueError("KSERVE_PUBLIC has no use without KSERVE=1. Set that too, or leave it out.")
         return self

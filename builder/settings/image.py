@@ -27,8 +27,7 @@ Tag = Annotated[
     str, matching(reference.TAG, "Give up to 128 letters, digits, '_', '.' and '-', not starting with . or -")
 ]
 Platform = Annotated[
-    str,
-    choice("linux/amd64", "linux/arm64", amd64="linux/amd64", x86_64="linux/amd64", arm64="linux/arm64"),
+    str, choice("linux/amd64", "linux/arm64", amd64="linux/amd64", x86_64="linux/amd64", arm64="linux/arm64")
 ]
 
 
@@ -72,8 +71,7 @@ class ImageSettings(Group):
         "auto", description="docker hands the whole Dockerfile to the engine."
     )
     cuda: Annotated[str, matching(r"\d{2}\.\d|cu\d{3}", "Give a CUDA version such as 12.6.")] | None = Field(
-        None,
-        description="torch's CUDA variant, such as 12.6; by default the installed torch's.",
+        None, description="torch's CUDA variant, such as 12.6; by default the installed torch's."
     )
     package_index: Line | None = Field(None, description="The index for wheels; by default pip's.")
     torch_index: Line | None = Field(

@@ -52,8 +52,8 @@ class Given:
 
 
 @cache
-def fields_of(group: str) -> dict[str, FieldInfo]:
-    return {info.alias or name: info for name, info in GROUPS[group].model_fields.items()}
+def fields_of(*groups: str) -> dict[str, FieldInfo]:
+    return {info.alias or name: info for group in groups for name, info in GROUPS[group].model_fields.items()}
 
 
 def resolve(
@@ -63,7 +63,7 @@ def resolve(
     groups = list(groups)
     in_file = _from_file(file) if file else {}
     given: dict[str, Given] = {}
-    for key, info in (item for group in groups for item in fields_of(group).items()):
+    for key, info in fields_of(*groups).items():
         candidates = [
             Given(flags.get(key), f"--{key.replace('_', '-')}"),
             *_from_environment(key, info, environment),
@@ -125,7 +125,7 @@ def _from_file(file: Path) -> dict[str, Any]:
 
 
 def _refuse_unknown(keys: Iterable[str], what: str) -> None:
-    known = [key for group in GROUPS for key in fields_of(group)]
+    known = fields_of(*GROUPS)
     problems = [f"Unknown {what}: {key}. {did_you_mean(key, known)}" for key in keys if key not in known]
     if problems:
         raise InputError("\n".join(problems), "`torchcrate deploy --help` lists every setting.")

@@ -6,22 +6,17 @@ from typing import Any
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, TorchcrateError
 from torchcrate.builder.image.metadata import ModelFacts
-from torchcrate.builder.kubernetes import manifests, release
+from torchcrate.builder.kubernetes import release
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import check_for_kserve, object_name
-from torchcrate.builder.kubernetes.workload import Object, Workload, check_gpus, warn_of_surprises
+from torchcrate.builder.kubernetes.workload import Workload, check_gpus, warn_of_surprises
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.registry import inspection
 from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.push import PushSettings
 from torchcrate.builder.sources.naming import model_name
 from torchcrate.builder.workflows import push, report
 from torchcrate.builder.workflows.export import verified_export
-
-
-def manifests_of(settings: Settings) -> tuple[list[Object], dict[str, Any]]:
-    """The objects, and the details for --json. Nothing is pushed."""
-    workload, details = resolve(settings, may_push=False)
-    return manifests.objects(workload), details
 
 
 def choose_cluster(settings: Settings) -> Cluster:
@@ -69,19 +64,20 @@ def name_of(settings: Settings) -> str:
     if settings.model.model or settings.model.name:
         return object_name(model_name(settings.model))
     if settings.deploy.image:
-        return object_name(_from_labels(Reference.parse(settings.deploy.image), settings).name)
+        return object_name(_facts_of(Reference.parse(settings.deploy.image), settings.push).name)
     raise InputError("None of MODEL, NAME and IMAGE is set.", "Give the one that you deployed with.")
 
 
 def resolve(settings: Settings, *, may_push: bool) -> tuple[Workload, dict[str, Any]]:
+    """What is to run, and the details for --json."""
     check(settings)
     if settings.deploy.image:
         image = Reference.parse(settings.deploy.image)
         if settings.model.model:
             facts = ModelFacts.of(verified_export(settings).folder)
         else:
-            image = _pinned(image, settings)
-            facts = _from_labels(image, settings)
+            image = _pinned(image, settings.push)
+            facts = _facts_of(image, settings.push)
         details = {"artifact": facts.file, "method": facts.method, "image": settings.deploy.image}
     else:
         pushed = push.push_image(settings) if may_push else push.planned(settings)
@@ -97,16 +93,16 @@ def resolve(settings: Settings, *, may_push: bool) -> tuple[Workload, dict[str, 
     return workload, details | {"reference": str(image), "name": name}
 
 
-def _from_labels(image: Reference, settings: Settings) -> ModelFacts:
-    return ModelFacts.from_labels(inspection.labels_of(image, settings.push), str(image))
+def _facts_of(image: Reference, settings: PushSettings) -> ModelFacts:
+    return ModelFacts.from_labels(inspection.find_labels(image, settings), str(image))
 
 
-def _pinned(image: Reference, settings: Settings) -> Reference:
+def _pinned(image: Reference, settings: PushSettings) -> Reference:
     """By digest where its registry knows it. An image that was loaded into the nodes has only its tag."""
     if image.digest or "/" not in image.name:
         return image
     try:
-        return replace(image, tag=None, digest=inspection.digest_of(image, settings.push))
+        return replace(image, tag=None, digest=inspection.find_digest(image, settings))
     except TorchcrateError as error:
         progress.warn("Cannot look up the digest of %s: %s", image, error.problem)
         return image

@@ -68,7 +68,7 @@ def make_image(settings: Settings, exported: Export | None = None) -> Image:
     return made
 
 
-def render(settings: Settings, context: Path | None = None) -> tuple[Export, str]:
+def render_dockerfile(settings: Settings, context: Path | None = None) -> tuple[Export, str]:
     """The Dockerfile. An engine is asked about the base if there is one, but none is needed."""
     check_image_settings(settings)
     if context:
@@ -97,7 +97,7 @@ def render(settings: Settings, context: Path | None = None) -> tuple[Export, str
     return exported, rendered.dockerfile.text
 
 
-def smoke_test(name: str, require_gpu: bool = False) -> tuple[ModelFacts, SmokeResult]:
+def check_image(name: str, require_gpu: bool = False) -> tuple[ModelFacts, SmokeResult]:
     """Run an existing image's self-check."""
     parse_given(name)
     engine = connect()

@@ -7,11 +7,10 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.export.types import Export, folder_name
 from torchcrate.builder.image import save
 from torchcrate.builder.image.types import Image
-from torchcrate.builder.reference import Reference, repository_name
+from torchcrate.builder.reference import Reference, parse_given, repository_name
 from torchcrate.builder.registry import client, forecast
 from torchcrate.builder.registry.client import Repository
 from torchcrate.builder.registry.credentials import canonical_host
-from torchcrate.builder.registry.failures import RegistryError
 from torchcrate.builder.registry.publish import Pushed, by_digest, direct_content, publish
 from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings import Settings
@@ -86,11 +85,7 @@ def registry_of(settings: Settings) -> str:
 def _destination(settings: Settings, exported: Export | None = None) -> Reference:
     registry = registry_of(settings)
     model = exported.folder.info.name if exported else model_name(settings.model)
-    name = f"{registry}/{repository_name(model)}"
-    try:
-        target = Reference.parse(name)
-    except ValueError as error:
-        raise InputError(f"{name} cannot be an image's name.", str(error)) from error
+    target = parse_given(f"{registry}/{repository_name(model)}")
     for source in map(Reference.parse, settings.push.mount_from):
         if source.host and canonical_host(source.host) != canonical_host(target.host):
             raise InputError(
@@ -103,11 +98,7 @@ def _destination(settings: Settings, exported: Export | None = None) -> Referenc
 def _check_access(repository: Repository) -> None:
     """Only starting an upload proves the right to push. After a first push, a working login will do."""
     if cache.recall("pushed-repositories", cache.key_of(repository.name)):
-        try:
+        with client.missing_if_forbidden():
             repository.manifest("latest")
             return
-        except RegistryError as error:
-            # Artifactory's 403 may only mean that there is no such tag.
-            if error.status != 403:
-                raise
     repository.cancel_upload(repository.retrying(repository.start_upload))

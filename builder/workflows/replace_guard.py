@@ -19,9 +19,9 @@ def refuse_other_model(reference: Reference, export: Export) -> None:
     wanted = ModelFacts.of(export.folder)
     built = _last_built(reference)
     for name, facts in built.items():
-        if differences := _differences(facts, wanted):
+        if mismatch := _mismatch(name, facts, wanted):
             raise InputError(
-                _other_model(name, differences),
+                mismatch,
                 "Repeat the settings that it was built with (is CHECKPOINT missing?). If the change is "
                 "meant, run `torchcrate image` with the new settings first, or set REPLACE=1.",
             )
@@ -29,8 +29,8 @@ def refuse_other_model(reference: Reference, export: Export) -> None:
         # A new TAG may well be meant for new weights, so this is no reason to refuse.
         built = _last_built(replace(reference, tag=usual))
     for name, facts in built.items():
-        if differences := _differences(facts, wanted):
-            progress.warn("%s\nIs CHECKPOINT missing?", _other_model(name, differences))
+        if mismatch := _mismatch(name, facts, wanted):
+            progress.warn("%s\nIs CHECKPOINT missing?", mismatch)
         elif facts.labels_key != wanted.labels_key:
             progress.warn("The local image %s has other class names. Is LABELS missing?", name)
 
@@ -48,13 +48,6 @@ def _last_built(reference: Reference) -> dict[Reference, ModelFacts]:
     return {name: facts for name, (time, facts) in built.items() if time == last}
 
 
-def _other_model(name: Reference, differences: list[str]) -> str:
-    return (
-        f"The local image {name} was built from other weights or another recipe than these settings give:\n"
-        + "\n".join(differences)
-    )
-
-
 def _tagged_at(image: dict[str, Any]) -> datetime:
     """Where the engine does not say, both names count as the last."""
     try:
@@ -63,7 +56,7 @@ def _tagged_at(image: dict[str, Any]) -> datetime:
         return datetime.min.replace(tzinfo=UTC)
 
 
-def _differences(built: ModelFacts, wanted: ModelFacts) -> list[str]:
+def _mismatch(name: Reference, built: ModelFacts, wanted: ModelFacts) -> str | None:
     def describe(weights: Weights) -> str:
         return f"{weights.source} (sha256 {weights.sha256[:12]})"
 
@@ -71,4 +64,6 @@ def _differences(built: ModelFacts, wanted: ModelFacts) -> list[str]:
     changes = [(key, before[key], now[key]) for key in before if before[key] != now[key]]
     if built.weights.sha256 != wanted.weights.sha256:
         changes.insert(0, ("weights", describe(built.weights), describe(wanted.weights)))
-    return [f"  {what}: the image has {old}, the settings give {new}" for what, old, new in changes]
+    lines = [f"  {what}: the image has {old}, the settings give {new}" for what, old, new in changes]
+    title = f"The local image {name} was built from other weights or another recipe than these settings give:"
+    return "\n".join([title, *lines]) if lines else None

@@ -19,23 +19,19 @@ _NOT_REPEATED = ("REFRESH", "REPLACE")
 
 
 def details(settings: Settings, export: Export, image: Image | None = None) -> dict[str, Any]:
-    info = export.folder.info
-    told: dict[str, Any] = {
+    found: dict[str, Any] = {
         "artifact": str(out_dir.artifact_path(settings.output.out_dir, export)),
         **asdict(metadata.ModelFacts.of(export.folder)),
-        "method": info.method,
         "verification": export.report,
     }
     if image:
-        told |= {
+        found |= {
             "image": str(image.reference),
             "image_id": image.id,
             "size": image.size,
             "builder": "direct" if image.content else "docker",
             "smoke": asdict(image.smoke),
-            "cuda": image.labels.get(metadata.CUDA_LABEL),
-            "minimum_driver": image.labels.get(metadata.DRIVER_LABEL),
-            "gpu_generations": image.labels.get(metadata.GPUS_LABEL),
+            **metadata.cuda_details(image.labels),
             "base": {key: value for key, value in vars(image.base).items() if key != "packages"},
             "layers": [
                 {"name": layer.name, "diff_id": layer.diff_id, "size": layer.size}
@@ -43,19 +39,28 @@ def details(settings: Settings, export: Export, image: Image | None = None) -> d
             ],
             "wheels": [asdict(wheel) for wheel in image.wheels],
         }
-    return told
+    return found
 
 
-def next_command(target: str, settings: Settings, **more: str) -> str:
-    """The command as this user types them, with each setting that is not in the default file."""
-    values = dict(item.split("=", 1) for item in settings.typed) | {k.upper(): v for k, v in more.items()}
-    values = {name: redact(value) for name, value in values.items() if name not in _NOT_REPEATED}
+def typed_values(settings: Settings, **changes: str) -> dict[str, str]:
+    """Each setting that is not in the default file, without passwords."""
+    values = dict(item.split("=", 1) for item in settings.typed) | {k.upper(): v for k, v in changes.items()}
+    return {name: redact(value) for name, value in values.items()}
+
+
+def make_command(target: str, values: dict[str, str]) -> str:
+    return " ".join(["make", target, *(f"{name}={shlex.quote(value)}" for name, value in values.items())])
+
+
+def next_command(target: str, settings: Settings, **changes: str) -> str:
+    """The command as this user types them."""
+    values = {k: v for k, v in typed_values(settings, **changes).items() if k not in _NOT_REPEATED}
     if (arguments := os.environ.get("TORCHCRATE_MAKE_ARGUMENTS")) is not None:
         if "TORCHCRATE_CACHE" in arguments.split():
             values["TORCHCRATE_CACHE"] = os.environ["TORCHCRATE_CACHE"]
-        return " ".join(["make", target, *(f"{name}={shlex.quote(value)}" for name, value in values.items())])
+        return make_command(target, values)
     words = ["torchcrate", target]
-    switches = [key for group in GROUPS for key, info in fields_of(group).items() if info.annotation is bool]
+    switches = [key for key, info in fields_of(*GROUPS).items() if info.annotation is bool]
     for name, value in values.items():
         flag = name.lower().replace("_", "-")
         if name.lower() in switches:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchcrate.builder import worker
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export.cached import export_model
-from torchcrate.builder.measure.bench import race
+from torchcrate.builder.measure.bench import time_in_worker
 from torchcrate.builder.measure.running import Subject
 from torchcrate.builder.measure.timing import Effort
 from torchcrate.builder.settings.resolve import from_keywords
@@ -34,7 +34,7 @@ def run(options: Namespace, results: Results) -> None:
             subjects |= {name: Subject(folder, wanted) for name, wanted in _SPEED_UPS.items()}
             tolerance = max(_TF32_TOLERANCE, *folder.info.tolerances.values())
             for _ in range(options.repeats):
-                for name, lap in race(subjects, Effort(3, options.seconds / 4)).items():
+                for name, lap in time_in_worker(subjects, Effort(3, options.seconds / 4)).items():
                     if not lap.error <= tolerance:
                         raise StepError(f"{name} differs from eager by {lap.error:.1e} in {precision}.")
                     measure = f"{precision}, batch {size}, images/s"

@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import TypeVar
 
 from torchcrate.builder import progress
-from torchcrate.builder.measure.bench import race
+from torchcrate.builder.measure.bench import time_in_worker
 from torchcrate.builder.measure.running import Subject
 from torchcrate.builder.measure.timing import Effort, in_turn
 from torchcrate.serving import cpus
@@ -164,7 +164,7 @@ class _Rounds:
             for who, format in FORMATS.items()
             for batch in _BATCHES
         }
-        laps = race(subjects, Effort(3))
+        laps = time_in_worker(subjects, Effort(3))
         for who in FORMATS:
             self.results.add(BARE, who, max(laps[f"{who}: {n}"].timing.images_per_second for n in _BATCHES))
 

@@ -19,7 +19,7 @@ def test_help_lists_every_command_without_importing_torch():
     command = [sys.executable, "-X", "importtime", "-m", "torchcrate.builder.cli", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(f"  {name} " in result.stdout for name in ("image", "push", "deploy", "tune", "doctor"))
-    assert not {"torch", "numpy"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,8 @@ def test_the_name_needs_no_build():
     ("given", "used"), [("team/resnet50:v1", f"team/resnet50@{IMAGE.digest}"), ("resnet50:v1", "resnet50:v1")]
 )
 def test_a_tag_on_docker_hub_is_pinned_and_a_bare_name_is_not(monkeypatch, given, used):
-    monkeypatch.setattr(deploy.inspection, "digest_of", lambda *_: IMAGE.digest)
-    monkeypatch.setattr(deploy.inspection, "labels_of", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
+    monkeypatch.setattr(deploy.inspection, "find_digest", lambda *_: IMAGE.digest)
+    monkeypatch.setattr(deploy.inspection, "find_labels", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
     workload, _ = deploy.resolve(from_keywords({"image": given}), may_push=False)
     assert str(workload.image) == used and workload.weights_known
 

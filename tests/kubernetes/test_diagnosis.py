@@ -3,6 +3,7 @@
 import pytest
 
 from torchcrate.builder.kubernetes import diagnosis
+from torchcrate.serving import runtimes
 from torchcrate.serving.errors import DeviceError
 from torchcrate.serving.runtimes.pytorch import devices
 
@@ -59,13 +60,12 @@ def test_a_ready_pod_is_forgiven_an_earlier_crash():
     assert diagnosis.of_pod(recovered) is None
 
 
-def last_words(monkeypatch, cuda_said, cuda):
+def termination_log(monkeypatch, cuda_said, cuda):
     """What the server writes to its termination log when CUDA says this."""
-    monkeypatch.setattr(
-        devices, "gpu_problem", lambda: devices.name_the_cause(cuda_said, cuda, "sm_75 sm_90")
-    )
+    torch = runtimes.named("torch")
+    monkeypatch.setattr(torch, "gpu_problem", lambda: devices.name_the_cause(cuda_said, cuda, "sm_75 sm_90"))
     with pytest.raises(DeviceError) as raised:
-        devices.choose("gpu", "gpu")
+        runtimes.choose_device(torch, "gpu", "gpu")
     return str(raised.value)
 
 
@@ -87,7 +87,7 @@ NO_KERNEL = "CUDA error: no kernel image is available for execution on the devic
     ],
 )
 def test_a_gpu_that_cannot_be_used_gets_its_own_remedy(monkeypatch, cuda_said, cuda, cause, remedy):
-    found = diagnosis.of_pod(ended(last_words(monkeypatch, cuda_said, cuda)))
+    found = diagnosis.of_pod(ended(termination_log(monkeypatch, cuda_said, cuda)))
     assert cause in found.cause and remedy in found.remedy and found.patience == 0
     assert ("device plugin" in found.remedy) == (remedy == "device plugin")
 

@@ -4,10 +4,11 @@ import shlex
 import pytest
 
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.measure import axes, findings, tune
+from torchcrate.builder.measure import axes, tune, tune_output
 from torchcrate.builder.measure.timing import Timing
 from torchcrate.builder.measure.tune import Trial, Tuning
 from torchcrate.builder.settings.resolve import resolve
+from torchcrate.builder.workflows import report
 
 
 def trial(batch_size, seconds, format="torchscript"):
@@ -58,18 +59,20 @@ def test_a_value_in_the_file_limits_no_sweep_but_a_list_or_a_typed_value_does(tm
 
 def test_the_make_line_repeats_what_was_typed_and_replaces_the_swept_lists():
     flags = {"model": "my nets/a.py:make", "batch_size": "1,8"}
-    line = tune.make_line(resolve(["model"], flags, {}, None)[0], {"batch_size": "8"})
+    line = report.make_command(
+        "image", report.typed_values(resolve(["model"], flags, {}, None)[0], batch_size="8")
+    )
     assert shlex.split(line) == ["make", "image", "MODEL=my nets/a.py:make", "BATCH_SIZE=8"]
 
 
 def test_without_matplotlib_the_json_is_written_and_no_old_plot_stays(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(findings.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(tune_output.importlib.util, "find_spec", lambda name: None)
     folder = tmp_path / "m_tune_224"
     folder.mkdir()
     (folder / "tune.png").touch()
     earlier = {"max_latency_ms": 50, "trials": [], "json": "tune.json", "plot": "tune.png"}
     (folder / "tune.json").write_text(json.dumps(earlier))
-    details = findings.write(Tuning("m", "224", "cpu", 50, TRIALS), tmp_path)
+    details = tune_output.write(Tuning("m", "224", "cpu", 50, TRIALS), tmp_path)
     assert json.loads((folder / "tune.json").read_text()) == details
     assert details["plot"] is None
     assert "torchcrate[plot]" in caplog.text

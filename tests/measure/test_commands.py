@@ -52,7 +52,7 @@ def in_process(monkeypatch, tmp_path):
         return getattr(importlib.import_module(module), function)(*arguments)
 
     monkeypatch.setattr(worker, "call", call)
-    monkeypatch.setattr(running, "_limit_threads", lambda: None)
+    monkeypatch.setattr(running.cpus, "limit_libraries", lambda _: None)
     monkeypatch.chdir(tmp_path)
 
 

@@ -146,7 +146,7 @@ def test_inspect_reads_no_layer(image, proxy):
         "script",
         "580",
     )
-    assert inspection.digest_of(image.reference, PushSettings()) == pushed.reference.digest
+    assert inspection.find_digest(image.reference, PushSettings()) == pushed.reference.digest
 
 
 def test_labels_come_through_an_index_and_without_an_engine(image, tmp_path, monkeypatch):
@@ -157,7 +157,7 @@ def test_labels_come_through_an_index_and_without_an_engine(image, tmp_path, mon
         repository.put_manifest(oci.Manifest.of(oci.DOCKER_LIST, manifests=[entry]), "list")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine.sock")
 
-    assert inspection.labels_of(replace(image.reference, tag="list"), PushSettings()) == image.labels
+    assert inspection.find_labels(replace(image.reference, tag="list"), PushSettings()) == image.labels
 
 
 def test_inspect_names_what_is_wrong(image, proxy):

@@ -37,7 +37,7 @@ def _contents(engine: Engine, image_id: str) -> dict[str, Any]:
     if outcome.status != 0:
         foreign = "exec format error" in outcome.stderr
         raise StepError(
-            f"The base does not run: {outcome.last_words}",
+            f"The base does not run: {outcome.output_tail}",
             EMULATION_REMEDY
             if foreign
             else "Check the engine with `torchcrate doctor`. A base needs /bin/sh.",

@@ -27,10 +27,6 @@ class Choice:
     def reference(self) -> str:
         return str(replace(Reference.parse(self.name), digest=self.digest)) if self.digest else self.name
 
-    def check(self) -> None:
-        """For a choice that was read from a file, and will stand in a Dockerfile. Raises ValueError."""
-        Reference.parse(self.reference)
-
 
 def _kept(spec: BaseSpec) -> Reference:
     """The default base's tag in the engine, which outlives the cache."""
@@ -70,10 +66,8 @@ def _digest(image: dict[str, Any], name: str) -> str | None:
     def short(text: str) -> str:
         return Reference.parse(text).name.removeprefix("docker.io/").removeprefix("library/")
 
-    digests = [
-        text for text in image.get("RepoDigests") or [] if "<none>" not in text and short(text) == short(name)
-    ]
-    return Reference.parse(digests[0]).digest if digests else None
+    listed = (text for text in image.get("RepoDigests") or [] if "<none>" not in text)
+    return next((Reference.parse(text).digest for text in listed if short(text) == short(name)), None)
 
 
 def _published_key(spec: BaseSpec, digest: str) -> str:

@@ -40,7 +40,7 @@ class Outcome:
     stderr: str
 
     @property
-    def last_words(self) -> str:
+    def output_tail(self) -> str:
         return "\n".join((self.stderr.strip() or self.stdout.strip()).splitlines()[-12:])
 
 
@@ -48,10 +48,6 @@ def _machine() -> str:
     """Names the space in which process IDs mean something: CI jobs often share one engine."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()}/{namespace.stat().st_ino if namespace.exists() else 0}"
-
-
-def owner_labels() -> dict[str, str]:
-    return {_OWNER_LABEL: f"{_machine()} {os.getpid()}"}
 
 
 def _is_abandoned(owner: str) -> bool:
@@ -92,9 +88,10 @@ def created(engine: Engine, image: str, **options: Any) -> Iterator[Container]:
     if options.get("device_requests") and engine.has_selinux:
         # SELinux's policy for containers denies them the GPU's device files.
         options["security_opt"] = [*options.get("security_opt", []), "label=disable"]
+    labels = {_OWNER_LABEL: f"{_machine()} {os.getpid()}"}
     with asking("create a container"):
         container = engine.client.containers.create(
-            image, platform=engine.target, labels=owner_labels(), log_config=log, **options
+            image, platform=engine.target, labels=labels, log_config=log, **options
         )
     try:
         yield container

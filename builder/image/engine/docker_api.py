@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import IO, Any, Self, cast
 
 import docker
-import requests
-import urllib3
 from docker.errors import APIError, DockerException, NotFound, StreamParseError
 from docker.types import DeviceRequest
 from docker.utils import version_gte
+from requests import RequestException
+from urllib3.exceptions import HTTPError
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import StepError
@@ -25,6 +25,7 @@ from torchcrate.builder.reference import Reference
 # A load answers only after the engine has unpacked gigabytes.
 _TIMEOUT_SECONDS = 3600
 _CONNECT_SECONDS = 20
+_CONNECTION_LOST = (RequestException, HTTPError, ConnectionError, StreamParseError)
 _CDI_GPU = "nvidia.com/gpu"
 _START = "Start Docker or Podman (`torchcrate doctor` checks it), then run the command again."
 
@@ -47,10 +48,8 @@ def connect() -> "Engine":
     failures = []
     for address in [None, *_podman_sockets()]:
         try:
-            if address:
-                client = docker.DockerClient(address, timeout=_CONNECT_SECONDS)
-            else:
-                client = docker.from_env(timeout=_CONNECT_SECONDS)
+            environment = {"DOCKER_HOST": address} if address else None
+            client = docker.from_env(timeout=_CONNECT_SECONDS, environment=environment)
         except DockerException as error:
             failures.append(str(error))
         else:
@@ -84,12 +83,7 @@ def asking(action: str) -> Iterator[None]:
         yield
     except APIError as error:
         raise _refusal(action, str(error.explanation or error)) from error
-    except (
-        requests.RequestException,
-        urllib3.exceptions.HTTPError,
-        ConnectionError,
-        StreamParseError,
-    ) as error:
+    except _CONNECTION_LOST as error:
         raise EngineUnreachable(f"The engine went away when asked to {action} ({error}).", _START) from error
     except DockerException as error:
         raise _refusal(action, str(error)) from error
@@ -105,7 +99,7 @@ def failure_in(event: dict[str, Any]) -> str:
     return str((event.get("errorDetail") or {}).get("message") or event.get("error") or "")
 
 
-def follow(events: Iterable[dict[str, Any]], action: str) -> str:
+def _follow(events: Iterable[dict[str, Any]], action: str) -> str:
     """The text of a stream. The engine reports failures inside it, under HTTP 200."""
     text = ""
     for event in events:
@@ -187,10 +181,8 @@ class Engine:
         """How to ask this engine for its GPUs; empty if it shows no sign of having any."""
         through_cdi = [DeviceRequest(driver="cdi", device_ids=[f"{_CDI_GPU}=all"])]
         if self.is_podman:
-            specifications = (
-                file for at in ("/etc/cdi", "/var/run/cdi") for file in Path(at).glob("nvidia*")
-            )
-            return through_cdi if any(specifications) else []
+            specified = any(any(Path(folder).glob("nvidia*")) for folder in ("/etc/cdi", "/var/run/cdi"))
+            return through_cdi if specified else []
         if any(device["ID"].startswith(_CDI_GPU) for device in self.info.get("DiscoveredDevices") or []):
             return through_cdi
         if "nvidia" in (self.info.get("Runtimes") or {}) or shutil.which("nvidia-container-runtime-hook"):
@@ -212,9 +204,8 @@ class Engine:
     def save(self, image: str) -> Iterator[bytes]:
         with asking(f"save {image}"):
             if self.target:
-                yield from containerd_store.get_for(self.client.api, image, "get", self.target).iter_content(
-                    2**21
-                )
+                response = containerd_store.get_for(self.client.api, image, "get", self.target)
+                yield from response.iter_content(2**21)
             else:
                 yield from self.client.api.get_image(image)
 
@@ -243,12 +234,12 @@ class Engine:
             events = self.client.api.pull(
                 reference.name, version, stream=True, decode=True, platform=platform
             )
-            follow(events, action)
+            _follow(events, action)
 
     def load(self, archive: Iterator[bytes]) -> str:
         """Load an archive of one image, and give its ID."""
         with asking(action := "load the image"):
-            said = follow(self.client.api.load_image(cast(bytes, archive), quiet=True), action)
+            said = _follow(self.client.api.load_image(cast(bytes, archive), quiet=True), action)
         if not (loaded := re.search(r"Loaded image(?: ID|\(s\))?: (\S+)", said)):
             raise EngineUnreachable(f"The engine did not finish loading the image. {said}".strip(), _START)
         return str(self.get(loaded[1])["Id"])
@@ -271,7 +262,7 @@ class Engine:
                 forcerm=True,
                 decode=True,
             )
-            said = follow(events, action)
+            said = _follow(events, action)
         if not (built := re.findall(r"^Successfully built ([0-9a-f]+)", said, re.MULTILINE)):
             raise EngineUnreachable("The engine did not finish building the image.", _START)
         return str(self.get(built[-1])["Id"])

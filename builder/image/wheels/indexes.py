@@ -8,7 +8,7 @@ import tempfile
 import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -16,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
+from uv import find_uv_bin
 
 from torchcrate.builder import process
 from torchcrate.builder.errors import StepError
@@ -37,21 +38,19 @@ class Interpreter:
         series = [*(f"_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
         return [f"manylinux{name}_{MACHINES[self.platform]}" for name in series]
 
+    @cached_property
+    def _ranks(self) -> dict[tags.Tag, int]:
+        version, abi = Version(self.python).release, f"cp{self.python.replace('.', '')}"
+        ordered = [
+            *tags.cpython_tags(version, [abi], self.platform_tags),
+            *tags.compatible_tags(version, abi, self.platform_tags),
+        ]
+        return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
+
     def preference(self, wheel_file: str) -> int | None:
         """Lower is better; None if the wheel does not fit."""
-        ranks = _ranks(self)
-        return min((ranks[tag] for tag in parse_wheel_filename(wheel_file)[3] if tag in ranks), default=None)
-
-
-@cache
-def _ranks(target: Interpreter) -> dict[tags.Tag, int]:
-    version = tuple(map(int, target.python.split(".")))
-    abi = f"cp{target.python.replace('.', '')}"
-    ordered = [
-        *tags.cpython_tags(version, [abi], target.platform_tags),
-        *tags.compatible_tags(version, abi, target.platform_tags),
-    ]
-    return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
+        fitting = parse_wheel_filename(wheel_file)[3] & self._ranks.keys()
+        return min((self._ranks[tag] for tag in fitting), default=None)
 
 
 @dataclass(frozen=True)
@@ -130,8 +129,6 @@ def offers(
     dependencies: bool = True,
 ) -> list[Offer]:
     """Every fitting wheel of the resolved versions, best first. `without` drops packages and their needs."""
-    from uv import find_uv_bin
-
     arguments, variables = indexes.for_uv()
     with tempfile.TemporaryDirectory(prefix="torchcrate-") as scratch:
         Path(scratch, "pins.txt").write_text("\n".join(pins))

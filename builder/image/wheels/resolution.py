@@ -147,10 +147,8 @@ def _download(wanted: Sequence[Offer], needs: Needs) -> None:
         cache.require_space(staging, _TORCH_DOWNLOAD_BYTES, "the CUDA wheels")
     command = [
         *(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--no-input", f"--dest={staging}"),
-        *(
-            f"--python-version={needs.target.python}",
-            *(f"--platform={t}" for t in needs.target.platform_tags),
-        ),
+        f"--python-version={needs.target.python}",
+        *(f"--platform={tag}" for tag in needs.target.platform_tags),
         *(offer.url for offer in wanted),
     ]
     _, for_uv = needs.indexes.for_uv()
