@@ -3,6 +3,7 @@
 import re
 from typing import Self
 
+CLIENT_LEFT = 499  # nginx's status for a request whose client has gone
 # After TorchScript's last marked line come a few more of source, then the exception, which is not indented.
 _SCRIPT_CAUSE = re.compile(r".*<--- HERE\n.*?^([\w.]+: [^\n]*)", re.DOTALL | re.MULTILINE)
 
@@ -19,6 +20,10 @@ class DeviceError(ServingError):
     """The device that the model needs cannot be used."""
 
 
+class ConfigError(ServingError):
+    """A setting of the server cannot be used."""
+
+
 def last_line(error: BaseException) -> str:
     """The cause in one line. TorchScript puts tracebacks before it, and CUDA puts hints after it."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -29,10 +34,6 @@ def last_line(error: BaseException) -> str:
         found = _SCRIPT_CAUSE.match(str(error))
         cause = found[1].strip() if found else lines[-1]
     return cause[:400].rstrip(".")
-
-
-class ConfigError(ServingError):
-    """A setting of the server cannot be used."""
 
 
 class RequestError(Exception):

@@ -1,7 +1,6 @@
 """The image's `serve` command. `torchcrate serve` runs the same code."""
 
 import argparse
-import gc
 import logging
 import os
 import resource
@@ -55,18 +54,11 @@ def serve(
     threads = config.threads or cpus.available()
     light = folder.model_file.is_file() and folder.model_file.stat().st_size < _LIGHT_MODEL_BYTES
     cpus.limit_libraries(config.threads_per_instance(threads), light)
-    # Importing torch makes objects by the hundred thousand, and none of them is garbage.
-    gc.disable()
-
-    def ready(device: str) -> None:
-        gc.collect(1)
-        gc.freeze()
-        gc.enable()
-        on_ready(device)
 
     async def run() -> NoReturn:
         try:
-            await Server(folder, config, threads, ready).run(listener)
+            service = Service(folder.info, config, threads)
+            await Server(folder, service, on_ready).run([HttpServer(service, listener)])
         except Exception as error:
             _fail(error)
         logs.event("stopped")
@@ -74,7 +66,9 @@ def serve(
 
     import uvloop
 
+    from torchcrate.serving.server.http.uvicorn_server import HttpServer
     from torchcrate.serving.server.lifecycle import Server
+    from torchcrate.serving.server.service import Service
 
     uvloop.run(run())
 

@@ -1,6 +1,6 @@
 """Names for the tensors in a model's raw output, and their split into one row a picture."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -28,21 +28,23 @@ def plain(output: Any) -> Any:
 def leaves(output: Any, only_name: str) -> dict[str, Any]:
     """Every leaf by name: `only_name` for a lone one, a dict's key, `output_0` in a tuple, `features_1`."""
     found: dict[str, Any] = {}
-
-    def walk(value: Any, name: str) -> None:
-        if isinstance(value, dict):
-            for key, part in value.items():
-                walk(part, f"{name}_{key}" if name else key)
-        elif isinstance(value, tuple):
-            for index, part in enumerate(value):
-                walk(part, f"{name or 'output'}_{index}")
-        elif name in found:
+    for name, value in _walk(plain(output), ""):
+        if name in found:
             raise ServingError(f"Two of the model's outputs would be named {name!r}. Rename one.")
-        else:
-            found[name or only_name] = value
-
-    walk(plain(output), "")
+        found[name or only_name] = value
     return found
+
+
+def _walk(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Not nested in `leaves`: a recursive closure would keep the outputs until a garbage collection."""
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from _walk(part, f"{name}_{key}" if name else key)
+    elif isinstance(value, tuple):
+        for index, part in enumerate(value):
+            yield from _walk(part, f"{name or 'output'}_{index}")
+    else:
+        yield name, value
 
 
 def split(arrays: Mapping[str, NDArray[Any]], count: int) -> list[Row]:

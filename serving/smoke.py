@@ -32,8 +32,8 @@ def smoke_test(path: Path) -> dict[str, Any]:
             report["no_gpu_reason"] = runtime.gpu_problem() or ""
         verdict = startup.prove(model, folder, batch_sizes(folder.info.batch_size), config.speed_ups).verdict
         # The image is only good if its default command can start, too.
-        for module in ("uvloop", "torchcrate.serving.main", "torchcrate.serving.server.lifecycle"):
-            importlib.import_module(module)
+        for module in ("uvloop", ".main", ".server.lifecycle", ".server.http.uvicorn_server"):
+            importlib.import_module(module, __package__)
     except startup.SelfCheckError as error:
         verdict = error.verdict
     except (ServingError, ImportError) as error:

@@ -1,1 +1,1 @@
-"""The inference server: its lifecycle, queue, batcher and transports."""
+"""The server's core: queue, memory budget, batcher, metrics and lifecycle. Each transport is a subfolder."""

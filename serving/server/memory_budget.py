@@ -9,6 +9,7 @@ The shares are taken in one order, so no two requests can wait for each other:
 
 import asyncio
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -73,14 +74,6 @@ class Claim:
         self._buffer.used += more
 
 
-@dataclass
-class _Batch:
-    """Rows are views of their batch's arrays, so none is freed before the last is done with."""
-
-    users: int = 0
-    held: int = 0
-
-
 class Reservation:
     """Memory for some rows' inputs and outputs. `rows` is emptied when it is released."""
 
@@ -96,7 +89,9 @@ class Tensors:
         self.size = size
         self.used = 0
         self._row_bytes = row_bytes
-        self._batches: dict[int, _Batch] = {}
+        # By batch: rows are views of their batch's arrays, so none is freed before the last is done with.
+        self._users: Counter[int] = Counter()
+        self._held: Counter[int] = Counter()
         self._turnstile = asyncio.Lock()
         self._freed = asyncio.Event()
 
@@ -119,7 +114,7 @@ class Tensors:
         self._row_bytes = max(self._row_bytes, input_bytes + sum(array.nbytes for array in row.values()))
         largest = max(row.values(), key=lambda array: array.nbytes)
         key = id(largest if largest.base is None else largest.base)
-        self._batches.setdefault(key, _Batch()).users += 1
+        self._users[key] += 1
         reservation.rows.append(row)
         reservation.batches.append(key)
 
@@ -127,11 +122,11 @@ class Tensors:
         each, rest = divmod(held, len(reservation.batches)) if reservation.batches else (0, held)
         self.used -= rest
         for key in reservation.batches:
-            batch = self._batches[key]
-            batch.users -= 1
-            batch.held += each
-            if not batch.users:
-                self.used -= self._batches.pop(key).held
+            self._users[key] -= 1
+            self._held[key] += each
+            if not self._users[key]:
+                del self._users[key]
+                self.used -= self._held.pop(key)
         reservation.rows.clear()
         self._freed.set()
 

@@ -1,6 +1,7 @@
 """Holds the request queue and runs preprocessing, inference and postprocessing, for any transport."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -25,7 +26,9 @@ class Service:
     def __init__(self, info: ModelInfo, config: Config, threads: int) -> None:
         self.info = info
         self.config = config
+        self.threads = threads
         self.name = config.served_name or info.name
+        self.digest = f"sha256:{info.weights.sha256}"
         self.predictor = Predictor(info, config.limits)
         row_bytes = memory.input_bytes(info.recipe.size) + memory.output_bytes(info)
         self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes)
@@ -47,6 +50,12 @@ class Service:
         if self.draining:
             return "stopping"
         return "ready" if self.device else "starting"
+
+    def check_model(self, model: str, version: str = "1") -> None:
+        """Kubernetes turns `vit_b_16` into `vit-b-16`, so the separators and the case do not count."""
+        given, *own = (re.sub("[-_.]+", "-", name.lower()) for name in (model, self.name, self.info.name))
+        if given not in own or version not in ("1", "1.0"):
+            raise RequestError(404, f"This server has one model: {self.name!r}, version 1.")
 
     @contextmanager
     def queue_places(self, places: int, held: int = 0) -> Iterator[None]:

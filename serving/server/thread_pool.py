@@ -2,17 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
 from torchcrate.serving.server.memory_budget import Scratch
 
 _Result = TypeVar("_Result")
-
-
-class _Abandoned(Exception):
-    """Nobody waits for the work any more."""
 
 
 class Worker:
@@ -31,7 +27,7 @@ class Worker:
     def check(self) -> None:
         """End the work here if its caller was cancelled."""
         if self._abandoned:
-            raise _Abandoned
+            raise CancelledError
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -59,7 +55,7 @@ class ThreadPool:
             worker.abandon()
             if not future.cancel():
                 # The thread still uses the caller's memory, which must count until it lets go.
-                with suppress(Exception):
+                with suppress(Exception, asyncio.CancelledError):
                     await asyncio.wrap_future(future)
             raise
         finally:

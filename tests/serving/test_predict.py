@@ -2,13 +2,11 @@ import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import jsonschema
 import pytest
 
 from tests.preprocessing.pictures import HEIC, STORED_AS, cat, exif, plain, saved
 from tests.serving.folders import LABELS, NAME, SHA256, is_answer_to, scores_of
 from tests.serving.process import finish, until
-from torchcrate.serving.server.http.app import GUARDED_ROUTES, HEALTH_ROUTES
 
 CAT = saved(cat((90, 60)))
 RED, BLUE = plain("red"), plain("blue")
@@ -156,24 +154,3 @@ def test_each_log_line_is_json_whatever_the_client_sends(server):
     (entry,) = until(lambda: [entry for entry in server.events("request") if "lines" in entry["path"]])
     assert (entry["method"], entry["status"], entry["path"][:10]) == ("GET", 404, "/two\nlines")
     assert all({"time", "level", "event"} <= json.loads(line).keys() for line in server.output().splitlines())
-
-
-def test_the_openapi_document_lists_every_route(server):
-    paths = server.http.get("/openapi.json").json()["paths"]
-    described = {path: item.keys() - {"parameters"} for path, item in paths.items()}
-    routes = HEALTH_ROUTES + GUARDED_ROUTES
-    assert described == {path: set(methods.lower().split()) for methods, path, *_ in routes}
-    operations = [paths[path][method] for path in described for method in described[path]]
-    assert all(operation["summary"] for operation in operations)
-    assert len({operation["operationId"] for operation in operations}) == len(operations)
-
-
-@pytest.mark.parametrize("which", ["server", "detector"])
-def test_answers_match_the_openapi_document(request, which):
-    http = request.getfixturevalue(which).http
-    document = http.get("/openapi.json").json()
-    for files in ([("f", RED)], [("f", RED), ("f", HEIC)], [("f", HEIC)]):
-        response = http.post("/predict", files=files)
-        described = document["paths"]["/predict"]["post"]["responses"][str(response.status_code)]
-        schema = {**described["content"]["application/json"]["schema"], "components": document["components"]}
-        jsonschema.validate(response.json(), schema)

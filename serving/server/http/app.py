@@ -1,11 +1,9 @@
 """The table of routes, from which both the router and the OpenAPI document are made."""
 
-import re
 from importlib import resources
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -13,7 +11,6 @@ from torchcrate.serving.errors import RequestError
 from torchcrate.serving.server.http import health, openapi, pictures, v2
 from torchcrate.serving.server.http.gateway import Gateway
 from torchcrate.serving.server.http.intake import Endpoint
-from torchcrate.serving.server.http.responses import json_response
 from torchcrate.serving.server.service import Service
 
 _V2_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
@@ -31,7 +28,7 @@ async def _page(service: Service, request: Request) -> Response:
 
 async def _document(service: Service, request: Request) -> Response:
     """The OpenAPI document"""
-    return json_response(openapi.document(service, GUARDED_ROUTES, HEALTH_ROUTES))
+    return JSONResponse(openapi.document(service, GUARDED_ROUTES, HEALTH_ROUTES))
 
 
 HEALTH_ROUTES: openapi.Routes = [
@@ -62,7 +59,7 @@ def make_app(service: Service) -> ASGIApp:
         async def call(request: Request) -> Response:
             request.scope["torchcrate.route"] = path
             if request.path_params:
-                _check_model(service, **request.path_params)
+                service.check_model(**request.path_params)
             return await endpoint(service, request)
 
         return Route(path, call, methods=methods.split())
@@ -73,13 +70,4 @@ def make_app(service: Service) -> ASGIApp:
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    raise HTTPException(
-        404, "There is no such route. /openapi.json lists them; pictures go to POST /predict."
-    )
-
-
-def _check_model(service: Service, model: str, version: str = "1") -> None:
-    """Kubernetes turns `vit_b_16` into `vit-b-16`, so the separators and the case do not count."""
-    given, *own = (re.sub("[-_.]+", "-", name.lower()) for name in (model, service.name, service.info.name))
-    if given not in own or version not in ("1", "1.0"):
-        raise RequestError(404, f"This server has one model: {service.name!r}, version 1.")
+    raise RequestError(404, "There is no such route. /openapi.json lists them; pictures go to POST /predict.")

@@ -5,17 +5,16 @@ import base64
 import hmac
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torchcrate.serving import logs
-from torchcrate.serving.errors import RequestError
-from torchcrate.serving.server.http.responses import CLIENT_LEFT, error_response
+from torchcrate.serving.errors import CLIENT_LEFT, RequestError
 from torchcrate.serving.server.service import Service
 
 # The scope's key for an ExitStack that closes once the answer has been sent.
@@ -37,15 +36,15 @@ class Gateway:
                 raise _unauthorised(scope["path"])
             with ExitStack() as scope[UNTIL_SENT]:
                 await self._app(scope, exchange.receive, exchange.send)
+            if not exchange.complete:
+                exchange.status, reason = CLIENT_LEFT, "The client left, or did not read its answer."
         except RequestError as error:
-            failure = error_response(error.status, reason := str(error.without_frames()))
-            if exchange.status:  # only a client's leaving interrupts an answer
-                exchange.status = CLIENT_LEFT
+            failure = _error_response(error.status, reason := str(error.without_frames()))
         except HTTPException as error:
-            failure = error_response(error.status_code, reason := error.detail, error.headers)
+            failure = _error_response(error.status_code, reason := error.detail, error.headers)
         except Exception as error:
             logs.event("request failed", logging.ERROR, error)
-            failure = error_response(500, reason := "The server failed. Its log has the cause.")
+            failure = _error_response(500, reason := "The server failed. Its log has the cause.")
         if failure and not exchange.status:
             await failure(scope, exchange.receive, exchange.send)
         self._record(scope, exchange.status, time.perf_counter() - started, reason)
@@ -81,6 +80,7 @@ class _Exchange:
         self._awaits_continue = "expect" in headers
         self._lingers = False
         self.status = 0
+        self.complete = False  # whether the whole answer was sent
 
     async def receive(self) -> Message:
         self._awaits_continue = False
@@ -95,11 +95,11 @@ class _Exchange:
             self._lingers = self._unread and not never_comes
             headers = MutableHeaders(scope=message)
             if self.authorised:
-                headers.append("X-Torchcrate-Weights", f"sha256:{self._service.info.weights.sha256}")
+                headers.append("X-Torchcrate-Weights", self._service.digest)
             if never_comes or self._service.draining or (self._unread and self.status == 413):
                 headers.append("Connection", "close")
-        elif self._lingers:
-            message["more_body"] = True
+        elif not message.get("more_body"):
+            self.complete, message["more_body"] = True, self._lingers
         await self._send(message)
 
     async def finish(self) -> None:
@@ -127,8 +127,10 @@ def _authorised(headers: Headers, token: str | None) -> bool:
 def _unauthorised(path: str) -> HTTPException:
     # A browser cannot send a bearer token for the page. It asks for a password, and the token is that.
     scheme = "Basic" if path == "/" else "Bearer"
-    return HTTPException(
-        401,
-        "Send the server's token as `Authorization: Bearer TOKEN`.",
-        {"WWW-Authenticate": f'{scheme} realm="torchcrate"'},
-    )
+    challenge = {"WWW-Authenticate": f'{scheme} realm="torchcrate"'}
+    return HTTPException(401, "Send the server's token as `Authorization: Bearer TOKEN`.", challenge)
+
+
+def _error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    retry = {"Retry-After": "1"} if status in (429, 503) else None
+    return JSONResponse({"error": message.encode(errors="replace").decode()}, status, headers or retry)

@@ -9,10 +9,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from torchcrate.serving.errors import RequestError
+from torchcrate.serving.errors import CLIENT_LEFT, RequestError
 from torchcrate.serving.server.config import MIB
 from torchcrate.serving.server.http.gateway import UNTIL_SENT
-from torchcrate.serving.server.http.responses import CLIENT_LEFT, departure
 from torchcrate.serving.server.memory_budget import Claim
 from torchcrate.serving.server.service import Service
 
@@ -32,7 +31,8 @@ def with_body(handle: Callable[[Service, Request, "Body"], Awaitable[Response]])
         body = Body(service, request.scope[UNTIL_SENT].enter_context(service.request()))
 
         async def watch() -> None:
-            await departure(request.receive)
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
             connected.reschedule(0)
 
         try:
@@ -58,9 +58,15 @@ class Body:
         self.claim = claim
         self._service = service
         self._buffer = io.BytesIO()
+        self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     async def read(self, request: Request) -> None:
-        inflater = _inflater(request.headers.get("content-encoding", ""))
+        coding = request.headers.get("content-encoding", "")
+        compressed = coding.lower() in ("gzip", "x-gzip", "deflate")
+        if not compressed and coding.lower() not in ("", "identity"):
+            raise RequestError(
+                415, f"The Content-Encoding {coding[:40]!r} is not supported. Use gzip or deflate."
+            )
         self._check_size(announced := int(request.headers.get("content-length", 0)))
         self.claim.check(announced)
         loop, seconds = asyncio.get_running_loop(), self._service.config.upload_timeout
@@ -73,10 +79,10 @@ class Body:
                     if received >= milestone + _PROGRESS_BYTES:
                         milestone = received
                         timeout.reschedule(loop.time() + seconds)
-                    if inflater is None:
+                    if not compressed:
                         self._keep(chunk)
                         continue
-                    for piece in inflater.feed(chunk):
+                    for piece in self._inflate(chunk):
                         self._keep(piece)
                         await asyncio.sleep(0)  # a few bytes can inflate for a long time
         except TimeoutError:
@@ -96,12 +102,7 @@ class Body:
         if size > (limit := self._service.config.max_body):
             raise RequestError(413, f"The body is larger than the limit of {limit // MIB} MiB.")
 
-
-class _Inflater:
-    def __init__(self) -> None:
-        self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
+    def _inflate(self, chunk: bytes) -> Iterator[bytes]:
         """In small pieces, so that the size is checked before the memory is spent."""
         if not chunk and not self._stream.eof:
             raise RequestError(400, "The compressed body is cut short.")
@@ -115,11 +116,3 @@ class _Inflater:
                 raise RequestError(400, f"The body does not match its Content-Encoding: {error}.") from None
             chunk = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
             yield piece
-
-
-def _inflater(encoding: str) -> _Inflater | None:
-    if encoding.lower() in ("", "identity"):
-        return None
-    if encoding.lower() in ("gzip", "x-gzip", "deflate"):
-        return _Inflater()
-    raise RequestError(415, f"The Content-Encoding {encoding[:40]!r} is not supported. Use gzip or deflate.")

@@ -5,9 +5,9 @@ from collections import defaultdict
 
 from torchcrate import __version__
 from torchcrate.serving.folder import ModelInfo
-from torchcrate.serving.server.http import tensors
 from torchcrate.serving.server.http.intake import Endpoint
 from torchcrate.serving.server.service import Service
+from torchcrate.serving.server.tensor_requests import MAX_ROWS, input_shape
 from torchcrate.serving.tasks.base import Options
 from torchcrate.serving.tasks.schema import INTEGER, NUMBER, TEXT, Schema, array, record
 
@@ -118,8 +118,8 @@ def _infer_schemas(info: ModelInfo) -> Schema:
         """The server takes any empty value for a missing one."""
         return {"anyOf": [schema, {"enum": [None, False, 0, "", [], {}]}]}
 
-    sides = [{**INTEGER, "minimum": 1, "maximum": tensors.MAX_ROWS}]
-    sides += [{"const": side} for side in tensors.input_shape(info)[1:]]
+    sides = [{**INTEGER, "minimum": 1, "maximum": MAX_ROWS}]
+    sides += [{"const": side} for side in input_shape(info)[1:]]
     shape = {"type": "array", "prefixItems": sides, "minItems": 4, "maxItems": 4}
     parameters = {"parameters": optional(_OBJECT)}
     data = {"data": array({"type": ["number", "array"]})}

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.server.http import uploads
 from torchcrate.serving.server.http.intake import Body, with_body
-from torchcrate.serving.server.http.responses import PacedResponse
+from torchcrate.serving.server.http.paced import paced_response
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.thread_pool import Worker
 from torchcrate.serving.tasks.base import Answer, Options
@@ -42,7 +42,7 @@ async def _answer(service: Service, request: Request, body: Body, shape: Callabl
     if len(pictures) == 1:
         picture = pictures.pop().data
         content = await service.predict(claim, picture, lambda answer: orjson.dumps(shape(answer)), options)
-        return PacedResponse([content])
+        return paced_response([content])
     failures: dict[int, Answer] = {}
 
     async def result(index: int, picture: uploads.Upload) -> bytes:
@@ -62,12 +62,10 @@ async def _answer(service: Service, request: Request, body: Body, shape: Callabl
             pictures.clear()  # each is freed as its answer takes its place
     status, opening = 200, b'{"results":['
     if len(failures) == len(results):
-        status, opening = (
-            failures[0]["status"],
-            b'{"error":%b,"results":[' % orjson.dumps(failures[0]["error"]),
-        )
+        status = failures[0]["status"]
+        opening = b'{"error":%b,"results":[' % orjson.dumps(failures[0]["error"])
     separated = [part for task in results for part in (b",", task.result())]
-    return PacedResponse([opening, *separated[1:], b"]}"], status)
+    return paced_response([opening, *separated[1:], b"]}"], status)
 
 
 async def _pictures(service: Service, content_type: str, body: bytes) -> list[uploads.Upload]:

@@ -6,15 +6,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 from torchcrate.serving import tasks
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
+from torchcrate.serving.server import tensor_requests as core
 from torchcrate.serving.server.tensor_requests import Output, TensorRequest
 
-MAX_ROWS = 4096
 _Kind = TypeVar("_Kind")
 _KIND_NAMES = {
     dict: "an object",
@@ -23,16 +22,6 @@ _KIND_NAMES = {
     bool: "true or false",
     int: "a whole number",
 }
-
-
-def datatype(dtype: str | np.dtype[Any]) -> str:
-    """Floats of any precision leave the model as FP32."""
-    name = str(dtype)
-    return "FP32" if "float" in name else name.upper()
-
-
-def input_shape(info: ModelInfo) -> list[int]:
-    return [-1, 3, *info.recipe.size]
 
 
 def json_length(header: str | None, body: bytes) -> int:
@@ -48,17 +37,17 @@ def parse(body: bytes, header: str | None, info: ModelInfo) -> TensorRequest:
     length = json_length(header, body)
     binary = memoryview(body)[length:]
     if header is not None and length == 0:
-        row_bytes = 4 * math.prod(input_shape(info)[1:])
-        shape = [max(1, len(binary) // row_bytes), *input_shape(info)[1:]]
+        row_bytes = 4 * math.prod(core.input_shape(info)[1:])
+        shape = [max(1, len(binary) // row_bytes), *core.input_shape(info)[1:]]
         outputs = tuple(Output(spec.name, binary=True) for spec in info.outputs)
-        return TensorRequest(_finite(_from_binary(binary, _shape(shape, info))), outputs)
+        return TensorRequest(core.from_binary(binary, core.checked_shape(shape, info)), outputs)
     try:
         request = _typed(orjson.loads(memoryview(body)[:length]), dict, "The request")
     except orjson.JSONDecodeError as error:
         raise _bad(f"The request is not JSON: {error}. Pictures go to /predict.") from None
     identifier = None if request.get("id") is None else _typed(request["id"], str, "`id`")
     outputs = _outputs(request, info)
-    return TensorRequest(_finite(_input(request, binary, info)), outputs, identifier)
+    return TensorRequest(_input(request, binary, info), outputs, identifier)
 
 
 def encode(
@@ -67,12 +56,13 @@ def encode(
     """The body, and the length of its JSON if tensors follow that."""
     described, tails = [], []
     for output in inference.outputs:
-        array = _stacked([row[output.name] for row in rows])
-        item: dict[str, Any] = {"name": output.name, "datatype": datatype(array.dtype), "shape": array.shape}
+        array = core.stacked([row[output.name] for row in rows])
+        kind = core.datatype(array.dtype)
+        item: dict[str, Any] = {"name": output.name, "datatype": kind, "shape": array.shape}
         if output.classes:
             task = tasks.named(info.task)
             labels = info.labels if task.has_scores and not task.has_background else None
-            texts = [text for row in array for text in _best(row.ravel(), output.classes, labels)]
+            texts = [text for row in array for text in core.best(row.ravel(), output.classes, labels)]
             item.update(datatype="BYTES", shape=[len(rows), len(texts) // len(rows)], data=texts)
             tail = b"".join(len(data).to_bytes(4, "little") + data for data in map(str.encode, texts))
         elif output.binary:
@@ -101,7 +91,8 @@ def _input(request: dict[str, Any], binary: memoryview, info: ModelInfo) -> Batc
     tensor = inputs[0]
     if tensor.get("datatype") != "FP32":
         raise _bad("The input's `datatype` must be FP32.")
-    shape = _shape(tensor.get("shape"), info)
+    sides = _typed(tensor.get("shape"), list, "The input's `shape`")
+    shape = core.checked_shape([_typed(side, int, "Each side in `shape`") for side in sides], info)
     size = _parameter(tensor, "binary_data_size", int)
     if (size or 0) != len(binary):
         raise _bad(f"`binary_data_size` is {size or 0}, and {len(binary)} bytes follow the JSON.")
@@ -109,23 +100,7 @@ def _input(request: dict[str, Any], binary: memoryview, info: ModelInfo) -> Batc
         return _from_json(_typed(tensor.get("data"), list, "The input's `data`"), shape)
     if tensor.get("data"):
         raise _bad("The input has both `data` and `binary_data_size`. Give one.")
-    return _from_binary(binary, shape)
-
-
-def _shape(given: object, info: ModelInfo) -> list[int]:
-    shape = [_typed(side, int, "Each side in `shape`") for side in _typed(given, list, "The input's `shape`")]
-    if shape[1:] != input_shape(info)[1:] or shape[0] < 1:
-        raise _bad(f"The input's shape is {shape[:8]}, and the model takes {input_shape(info)}.")
-    if shape[0] > MAX_ROWS:
-        raise RequestError(413, f"A request can hold {MAX_ROWS} rows at most. Send them in several.")
-    return shape
-
-
-def _from_binary(binary: memoryview, shape: list[int]) -> Batch:
-    if len(binary) != 4 * math.prod(shape):
-        raise _bad(f"FP32 of the shape {shape} takes {4 * math.prod(shape)} bytes, and {len(binary)} came.")
-    # The JSON before it has any length, and native kernels expect aligned floats.
-    return np.require(np.frombuffer(binary, "<f4").reshape(shape), np.float32, ["ALIGNED"])
+    return core.from_binary(binary, shape)
 
 
 def _from_json(data: list[Any], shape: list[int]) -> Batch:
@@ -138,12 +113,6 @@ def _from_json(data: list[Any], shape: list[int]) -> Batch:
         raise _bad(f"The shape {shape} takes {math.prod(shape)} numbers, and `data` has {len(data)}.")
     with np.errstate(over="ignore"):
         return np.array(data, np.float32).reshape(shape)
-
-
-def _finite(inputs: Batch) -> Batch:
-    if not np.isfinite(inputs).all():
-        raise _bad("The input holds NaN or infinity, or a number too large for FP32.")
-    return inputs
 
 
 def _outputs(request: dict[str, Any], info: ModelInfo) -> tuple[Output, ...]:
@@ -161,20 +130,6 @@ def _outputs(request: dict[str, Any], info: ModelInfo) -> tuple[Output, ...]:
             )
         outputs[name] = Output(name, all_binary if binary is None else binary, classes)
     return tuple(outputs.values())
-
-
-def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Pictures have different numbers of detections, so shorter rows are filled with zeros."""
-    sides = map(max, zip(*(array.shape for array in arrays), strict=True))
-    stacked = np.zeros((len(arrays), *sides), arrays[0].dtype)
-    for index, array in enumerate(arrays):
-        stacked[index, ...][tuple(slice(side) for side in array.shape)] = array
-    return stacked
-
-
-def _best(values: NDArray[Any], count: int, labels: Sequence[str] | None) -> list[str]:
-    order = np.argsort(-values.astype(np.float64), kind="stable")[:count]
-    return [f"{values[index]:f}:{index}" + (f":{labels[index]}" if labels else "") for index in order]
 
 
 def _parameter(holder: dict[str, Any], name: str, kind: type[_Kind]) -> _Kind | None:

@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from torchcrate import __version__
 from torchcrate.serving import runtimes
@@ -13,9 +13,9 @@ from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.server.http import tensors
 from torchcrate.serving.server.http.intake import Body, with_body
-from torchcrate.serving.server.http.responses import PacedResponse, json_response
+from torchcrate.serving.server.http.paced import paced_response
 from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.tensor_requests import TensorRequest, answer_tensors
+from torchcrate.serving.server.tensor_requests import TensorRequest, answer_tensors, datatype, input_shape
 from torchcrate.serving.server.thread_pool import Worker
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -29,32 +29,28 @@ _MEMORY_PER_BINARY_BYTE = 2
 async def server_metadata(service: Service, request: Request) -> Response:
     """The server's metadata"""
     extensions = ["binary_tensor_data", "classification", "model_configuration"]
-    return json_response({"name": "torchcrate", "version": __version__, "extensions": extensions})
+    return JSONResponse({"name": "torchcrate", "version": __version__, "extensions": extensions})
 
 
 async def model_metadata(service: Service, request: Request) -> Response:
     """The model's inputs and outputs"""
-    return json_response({"name": service.name, "versions": ["1"], **_signature(service.info)})
+    return JSONResponse({"name": service.name, "versions": ["1"], **_signature(service.info)})
 
 
 async def model_config(service: Service, request: Request) -> Response:
     """The model's configuration, in Triton's form"""
     signature = _signature(service.info)
 
-    def described(tensor: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "name": tensor["name"],
-            "data_type": f"TYPE_{tensor['datatype']}",
-            "dims": tensor["shape"][1:],
-        }
+    def described(name: str, datatype: str, shape: list[int]) -> dict[str, Any]:
+        return {"name": name, "data_type": f"TYPE_{datatype}", "dims": shape[1:]}
 
-    return json_response(
+    return JSONResponse(
         {
             "name": service.name,
             "platform": signature["platform"],
             "max_batch_size": service.info.batch_size,
-            "input": [{**described(tensor), "format": "FORMAT_NCHW"} for tensor in signature["inputs"]],
-            "output": [described(tensor) for tensor in signature["outputs"]],
+            "input": [{**described(**tensor), "format": "FORMAT_NCHW"} for tensor in signature["inputs"]],
+            "output": [described(**tensor) for tensor in signature["outputs"]],
         }
     )
 
@@ -74,23 +70,21 @@ async def infer(service: Service, request: Request, body: Body) -> Response:
     def encode(rows: list[Row]) -> bytes:
         content, length = tensors.encode(inference, rows, service.info, service.name)
         if length is not None:
-            headers[_JSON_LENGTH] = str(length)
+            headers.update({_JSON_LENGTH: str(length), "Content-Type": "application/octet-stream"})
         return zlib.compress(content, 1, _WINDOW_BITS[coding]) if coding else content
 
     inference = await service.pool.run(parse)
     # The inputs take the body's place, and `0,` is shorter than its float.
     body.claim.add(max(0, inference.inputs.nbytes - body.claim.size))
-    content = await answer_tensors(service, body.claim, inference, encode)
-    media_type = "application/octet-stream" if _JSON_LENGTH in headers else "application/json"
-    return PacedResponse([content], 200, headers, media_type)
+    return paced_response([await answer_tensors(service, body.claim, inference, encode)], 200, headers)
 
 
 def _signature(info: ModelInfo) -> dict[str, Any]:
     return {
         "platform": runtimes.for_format(info.format, info.runtime).formats[info.format],
-        "inputs": [{"name": info.input.name, "datatype": "FP32", "shape": tensors.input_shape(info)}],
+        "inputs": [{"name": info.input.name, "datatype": "FP32", "shape": input_shape(info)}],
         "outputs": [
-            {"name": spec.name, "datatype": tensors.datatype(spec.dtype), "shape": [-1, *spec.shape[1:]]}
+            {"name": spec.name, "datatype": datatype(spec.dtype), "shape": [-1, *spec.shape[1:]]}
             for spec in info.outputs
         ],
     }

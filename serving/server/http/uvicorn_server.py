@@ -1,4 +1,10 @@
-"""What uvicorn does not handle: clients that stall, too many connections, and offers to upgrade."""
+"""Runs the routes on uvicorn. All uses of its undocumented names are here, and bound its version.
+
+- `Server.capture_signals` would stop listening at once on SIGTERM, and end by the signal rather than with 0.
+- `Server.should_exit` and `server_state` are the only way to stop it, and to see its open connections.
+- `HttpToolsProtocol` and its `RequestResponseCycle` have no setting for clients that stall, for closing
+  idle connections to make room, or for `Upgrade: h2c`, on which they drop the request's body.
+"""
 
 import asyncio
 import fcntl
@@ -7,20 +13,52 @@ import socket
 import struct
 import sys
 import termios
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import httptools
+import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from torchcrate.serving import logs
+from torchcrate.serving.server.http.app import make_app
+from torchcrate.serving.server.service import Service
 
+# Longer than load balancers keep an idle connection, or they would send requests into a closing one.
+_KEEP_ALIVE_SECONDS = 75
 _MAX_HEADER_BYTES = 64 * 1024
 # Kept from clients, for the GPU's driver, late imports, /metrics and the next `accept`.
 _SPARE_DESCRIPTORS = 256
 _CHECKS_PER_TIMEOUT = 4
 
 
-def connection_class(timeout: float) -> type[asyncio.Protocol]:
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            make_app(service),
+            http=_connection_class(service.config.upload_timeout),
+            interface="asgi3",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._listener = listener
+
+    async def serve_clients(self) -> None:
+        await self.serve([self._listener])
+
+    def has_clients(self) -> bool:
+        return bool(self.server_state.connections)
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+def _connection_class(timeout: float) -> type[asyncio.Protocol]:
     """A client may take `timeout` seconds over its headers, and pause as long while it reads an answer."""
     idle: dict[HttpToolsProtocol, None] = {}  # with no request running, the oldest first
 
@@ -130,8 +168,8 @@ def connection_class(timeout: float) -> type[asyncio.Protocol]:
             self._watch = None
             if not (buffered := self.transport.get_write_buffer_size()):
                 return
-            client = self.transport.get_extra_info("socket")
-            unsent = buffered + _unsent_by_kernel(client.fileno())
+            descriptor = self.transport.get_extra_info("socket").fileno()
+            unsent = buffered + _unsent_by_kernel(descriptor)
             self._stalled_checks = self._stalled_checks + 1 if unsent == self._unsent else 0
             self._unsent = unsent
             if self._stalled_checks < _CHECKS_PER_TIMEOUT:
@@ -139,9 +177,11 @@ def connection_class(timeout: float) -> type[asyncio.Protocol]:
             else:
                 logs.seldom("answer not read", unsent_bytes=unsent, seconds=timeout)
                 # Drop the kernel's data and fail the pending write: uvloop ignores `abort` after `close`.
+                client = socket.socket(fileno=descriptor)  # uvloop's own object refuses `shutdown`
                 with suppress(OSError):
                     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     client.shutdown(socket.SHUT_RDWR)
+                client.detach()
                 self.transport.abort()
 
     return Connection
