@@ -11,11 +11,8 @@ from torchcrate.builder.errors import InputError, StepError, did_you_mean
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.preprocessing.errors import PictureError
-from torchcrate.preprocessing.pipeline import Prepared
 from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.folder import ModelFolder, ModelInfo
-from torchcrate.serving.predictor import Predictor
-from torchcrate.serving.tasks.base import Options
 
 # HEIC is listed so that it is refused by name rather than passed over.
 _PICTURES = re.compile(r"\.(jpe?g|jfif|png|webp|avif|tiff?|bmp|gif|p[bgpn]m|hei[cf])", re.I)
@@ -137,6 +134,10 @@ def _answers(folder: ModelFolder, files: list[Path]) -> list[int]:
 
 def classify(path: Path, files: list[Path]) -> list[int]:
     """Each picture's best class, by the image's own preprocessing and loading. Runs in a worker."""
+    from torchcrate.preprocessing.pipeline import Prepared
+    from torchcrate.serving.predictor import Predictor
+    from torchcrate.serving.tasks.base import Options
+
     folder = ModelFolder.open(path)
     info, predictor = folder.info, Predictor(folder.info)
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torchcrate.serving.folder import ModelFolder
-from torchcrate.serving.outputs import Batch, Row
+
+if TYPE_CHECKING:
+    from torchcrate.serving.outputs import Batch, Row
 
 
 class Model(Protocol):
@@ -20,7 +22,7 @@ class Model(Protocol):
     def device_name(self) -> str:
         """For people: "cpu", or the GPU's product name."""
 
-    def run(self, batch: Batch) -> list[Row]:
+    def run(self, batch: "Batch") -> list["Row"]:
         """Take normalised NCHW float32 and give one row per picture; floats come back as float32."""
 
     def exact(self) -> AbstractContextManager[None]:
@@ -43,7 +45,7 @@ class SpeedUp:
 
 
 class Runtime(Protocol):
-    """The builder reads these descriptors too, so a runtime imports its library only when it is used."""
+    """The builder reads these descriptors too, so a runtime imports NumPy and its library only in use."""
 
     title: str
     formats: Mapping[str, str]  # each with its `platform` in the Open Inference Protocol

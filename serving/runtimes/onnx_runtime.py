@@ -2,25 +2,27 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from torchcrate.serving import tasks
 from torchcrate.serving.folder import ModelFolder
-from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.runtimes.base import Runtime, SpeedUp
-from torchcrate.serving.tasks.base import Task
+
+if TYPE_CHECKING:
+    from torchcrate.serving.outputs import Batch, Row
+    from torchcrate.serving.tasks.base import Task
 
 
 @dataclass(frozen=True)
 class OnnxModel:
     session: Any
-    task: Task
+    task: "Task"
     device: str = "cpu"
     device_name: str = "cpu"
 
-    def run(self, batch: Batch) -> list[Row]:
+    def run(self, batch: "Batch") -> list["Row"]:
+        import numpy as np
+
         arrays = self.session.run(None, {self.session.get_inputs()[0].name: np.ascontiguousarray(batch)})
         names = (output.name for output in self.session.get_outputs())
         return self.task.rows(dict(zip(names, arrays, strict=True)), len(batch), np.asarray)

@@ -22,8 +22,8 @@ SETTINGS = {"torchscript": {}, "export": {"format": "export"}, "onnx": {"format"
 
 
 def test_each_format_has_both_sides():
-    assert set(runtimes.FORMATS) == set(SETTINGS)
-    assert {formats.named(name).suffix for name in runtimes.FORMATS} == {".pt", ".pt2", ".onnx"}
+    assert set(runtimes.formats()) == set(SETTINGS)
+    assert {formats.named(name).suffix for name in runtimes.formats()} == {".pt", ".pt2", ".onnx"}
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ def test_a_stored_folder_of_each_version_answers(tmp_path, version):
     folder = ModelFolder.open(shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "model"))
     stored = json.loads((folder.path / "model.json").read_bytes())
     assert stored["format_version"] == version
-    assert json.loads(folder.info.to_json()) == {"probabilities": False, **stored}
+    assert json.loads(folder.info.to_json()) == {"probabilities": False, "runtime": None, **stored}
     assert {folder.model_file, *folder.companions} == set(folder.path.iterdir())
     verdict = verdict_of(folder)
     assert verdict.passed, verdict.reason
