@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torchcrate.serving import logs, runtimes
 from torchcrate.serving.checks import startup
@@ -118,7 +118,7 @@ class Server:
 
     def _turn_ready(self, proven: startup.Proven) -> None:
         info, model = self._folder.info, proven.model
-        labels = {
+        labels: dict[str, Any] = {
             "model": self._service.name,
             "weights": self._service.digest,
             "device": model.device,

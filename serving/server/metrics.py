@@ -16,15 +16,15 @@ class Metrics:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         common: dict[str, Any] = {"namespace": "torchcrate", "registry": self.registry}
-        timer = partial(Histogram, buckets=_SECONDS, **common)
+        timed = {**common, "buckets": _SECONDS}
         self.requests = Counter(
             "requests", "Requests; status 499 means that the client left.", ["route", "status"], **common
         )
-        self.latency = timer(
-            "request_duration_seconds", "From a request's headers until its answer is sent.", ["route"]
+        self.latency = Histogram(
+            "request_duration_seconds", "From a request's headers to its answer's end.", ["route"], **timed
         )
         self.batch_size = Histogram("batch_size", "Pictures in each model run.", buckets=_SIZES, **common)
-        self.batch_seconds = timer("batch_duration_seconds", "Each run of the model.")
+        self.batch_seconds = Histogram("batch_duration_seconds", "Each run of the model.", **timed)
         self.queue_depth = Gauge("queue_depth", "Pictures and tensor requests not yet answered.", **common)
         self.ready = Gauge("ready", "1 while the server takes requests.", **common)
         self.model = Info("model", "Which weights answer, and on which device.", **common)

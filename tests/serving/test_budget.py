@@ -1,8 +1,10 @@
 import asyncio
 import math
+import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.kubernetes.workloads import workload
@@ -16,13 +18,17 @@ from torchcrate.serving.server.service import Service
 from torchcrate.serving.tasks import masks
 from torchcrate.serving.tasks.base import Options
 
+# What only a garbage collection frees is outside the budget.
+CODE = "import gc; gc.disable(); from torchcrate.serving.main import main; main()"
+WITHOUT_GC = [sys.executable, "-c", CODE]
+
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     """One picture's outputs take 16 MiB."""
     work = tmp_path_factory.mktemp("wide")
     folder = pressure.segmenter(work / "model", classes=64, side=256, batch_size=2)
-    with started(folder, work, buffer_mb=80, threads=2, upload_timeout=600) as running:
+    with started(folder, work, WITHOUT_GC, buffer_mb=80, threads=2, upload_timeout=600) as running:
         yield running
 
 
@@ -52,6 +58,18 @@ def test_an_answer_counts_until_it_is_read_or_its_client_leaves(wide):
         response.close()
         connection.close()
     until(lambda: held(wide) == 0)
+
+
+@pytest.mark.slow
+def test_an_answer_is_freed_when_its_client_leaves(wide):
+    sizes = []
+    for _ in range(7):
+        connection = wide.begin(bytes(2 * 3 * 256 * 256 * 4), f"/v2/models/{NAME}/infer", pressure.RAW)
+        connection.getresponse().close()
+        connection.close()
+        until(lambda: held(wide) == 0)
+        sizes.append(psutil.Process(wide.process.pid).memory_info().rss)
+    assert sizes[-1] - sizes[0] < 100 * MIB  # six answers take 192 MiB
 
 
 @pytest.mark.parametrize("number", ["1e-05", "1.0E-5", "0.", "0.000000e+00", "%2B.01", "-0.0"])

@@ -20,14 +20,14 @@ CONFIG = {
     "parameters": {"path.model": folders.NAME},
     # Its default list lacks 413, which refuses a tensor of too many rows.
     "checks": {"negative_data_rejection": {"expected-statuses": [400, 404, 413, 422]}},
-    "operations": [
-        {
-            # No schema can say which bytes are a picture, or that a tensor has as many numbers as its shape.
-            "include-path-regex": "^/(predict|invocations)|/infer$",
-            "checks": {"positive_data_acceptance": {"expected-statuses": [200, 400]}},
-        }
-    ],
 }
+# No schema can say which bytes are a picture, or that a tensor has as many numbers as its shape.
+UNTYPED_BODIES = {
+    "include-path-regex": "^/(predict|invocations)|/infer$",
+    "checks": {"positive_data_acceptance": {"expected-statuses": [200, 400]}},
+}
+# The other routes are the same for every task.
+ONLY_BY_TASK = {"exclude-path-regex": "^/predict$|model./infer$", "enabled": False}
 
 
 @pytest.fixture(scope="module", params=["classifier", "detector", "segmenter"])
@@ -35,9 +35,10 @@ def served(request, tmp_path_factory):
     work = tmp_path_factory.mktemp(request.param)
     with started(getattr(folders, request.param)(work / "model"), work, token="s3cret") as server:
         server.http.headers.update(AUTHORIZED)
-        config = schemathesis.Config.from_dict({**CONFIG, "base-url": server.url})
+        operations = [UNTYPED_BODIES] if request.param == "classifier" else [UNTYPED_BODIES, ONLY_BY_TASK]
+        config = schemathesis.Config.from_dict({**CONFIG, "base-url": server.url, "operations": operations})
         document = server.http.get("/openapi.json").json()
-        yield request.param, server, schemathesis.openapi.from_dict(document, config=config)
+        yield server, schemathesis.openapi.from_dict(document, config=config)
 
 
 def test_the_document_lists_every_route(server):
@@ -54,9 +55,7 @@ def test_the_document_lists_every_route(server):
 def test_schemathesis_finds_no_disagreement(served, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    kind, _, schema = served
-    if kind != "classifier":  # the other routes are the same for every task
-        schema = schema.include(method="POST", path=["/predict", INFER])
+    _, schema = served
     passed, problems = set(), []
     for event in from_schema(schema).execute():
         if isinstance(event, events.NonFatalError | events.FatalError):
@@ -67,13 +66,14 @@ def test_schemathesis_finds_no_disagreement(served, tmp_path, monkeypatch):
             if event.status is Status.SUCCESS:
                 passed.add(event.label)
     assert problems == []
+    assert {"POST /predict", f"POST {INFER}"} <= passed
     assert passed == {operation.ok().label for operation in schema.get_all_operations()}
 
 
 @pytest.mark.slow
 def test_answers_match_the_document(served):
     """Generated requests hold no picture and no whole tensor, so they never get an answer."""
-    _, server, schema = served
+    server, schema = served
     tensor = {"name": "input", "datatype": "FP32", "shape": [1, 3, 32, 32], "data": [0.5] * 3072}
     for path, status, body in [
         ("/predict", 200, {"content": RED}),

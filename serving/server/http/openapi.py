@@ -52,11 +52,8 @@ _FAILURES = {
 
 JSON = {"responses": {"200": _json("OK.", _OBJECT)}}
 PAGE = {"responses": {"200": {"description": "OK.", "content": {"text/html": {}}}}}
-METRICS = {
-    "responses": {
-        "200": {"description": "OK.", "content": {"text/plain": {}, "application/openmetrics-text": {}}}
-    }
-}
+_METRICS_TYPES: Schema = {"text/plain": {}, "application/openmetrics-text": {}}
+METRICS = {"responses": {"200": {"description": "OK.", "content": _METRICS_TYPES}}}
 PROBE = {"responses": {"200": _json("Yes.", _OBJECT), "503": _json("No.", _OBJECT)}}
 PING = {"responses": {"200": _json("Yes.", _OBJECT), "500": _json("No.", _OBJECT)}}
 PREDICT = {
@@ -126,10 +123,8 @@ def _infer_schemas(info: ModelInfo) -> Schema:
     tensor = record(
         data | parameters, name={"const": info.input.name}, datatype={"const": "FP32"}, shape=shape
     )
-    wanted = {
-        **array(record(parameters, name={"enum": [spec.name for spec in info.outputs]})),
-        "uniqueItems": True,
-    }
+    names = [spec.name for spec in info.outputs]
+    wanted = {**array(record(parameters, name={"enum": names})), "uniqueItems": True}
     extras = {"id": {"type": ["string", "null"]}, "outputs": optional(wanted), **parameters}
     output = record(
         {"data": array({}), "parameters": _OBJECT}, name=TEXT, datatype=TEXT, shape=array(INTEGER)

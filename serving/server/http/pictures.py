@@ -42,7 +42,7 @@ async def _answer(service: Service, request: Request, body: Body, shape: Callabl
     if len(pictures) == 1:
         picture = pictures.pop().data
         content = await service.predict(claim, picture, lambda answer: orjson.dumps(shape(answer)), options)
-        return paced_response([content])
+        return paced_response(request, [content])
     failures: dict[int, Answer] = {}
 
     async def result(index: int, picture: uploads.Upload) -> bytes:
@@ -65,7 +65,7 @@ async def _answer(service: Service, request: Request, body: Body, shape: Callabl
         status = failures[0]["status"]
         opening = b'{"error":%b,"results":[' % orjson.dumps(failures[0]["error"])
     separated = [part for task in results for part in (b",", task.result())]
-    return paced_response([opening, *separated[1:], b"]}"], status)
+    return paced_response(request, [opening, *separated[1:], b"]}"], status)
 
 
 async def _pictures(service: Service, content_type: str, body: bytes) -> list[uploads.Upload]:

@@ -11,6 +11,7 @@ from torchcrate.serving import tasks
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
+from torchcrate.serving.server import memory
 from torchcrate.serving.server import tensor_requests as core
 from torchcrate.serving.server.tensor_requests import Output, TensorRequest
 
@@ -37,8 +38,7 @@ def parse(body: bytes, header: str | None, info: ModelInfo) -> TensorRequest:
     length = json_length(header, body)
     binary = memoryview(body)[length:]
     if header is not None and length == 0:
-        row_bytes = 4 * math.prod(core.input_shape(info)[1:])
-        shape = [max(1, len(binary) // row_bytes), *core.input_shape(info)[1:]]
+        shape = [max(1, len(binary) // memory.input_bytes(info.recipe.size)), *core.input_shape(info)[1:]]
         outputs = tuple(Output(spec.name, binary=True) for spec in info.outputs)
         return TensorRequest(core.from_binary(binary, core.checked_shape(shape, info)), outputs)
     try:

@@ -76,7 +76,8 @@ async def infer(service: Service, request: Request, body: Body) -> Response:
     inference = await service.pool.run(parse)
     # The inputs take the body's place, and `0,` is shorter than its float.
     body.claim.add(max(0, inference.inputs.nbytes - body.claim.size))
-    return paced_response([await answer_tensors(service, body.claim, inference, encode)], 200, headers)
+    content = await answer_tensors(service, body.claim, inference, encode)
+    return paced_response(request, [content], 200, headers)
 
 
 def _signature(info: ModelInfo) -> dict[str, Any]:
