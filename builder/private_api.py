@@ -35,7 +35,7 @@ ArchiveWriter = torch._C.PyTorchFileWriter
 # A TorchScript node gives its arguments' names only as text.
 parse_schema = torch._C.parse_schema
 # TorchScript turns an annotation into a type only with a place in the source.
-no_source_range = torch._sources.fake_range
+no_source_range: Any = torch._sources.fake_range
 
 
 class MainOutputOnly(nn.Module):
@@ -62,7 +62,7 @@ def script_attributes(module: Any) -> Iterator[tuple[str, Any]]:
             yield name, module._c.getattr(name)
 
 
-def exported_dtype(code: int) -> torch.dtype:
+def exported_dtype(code: Any) -> torch.dtype:
     """For a type's number in a .pt2 file, which the public loader would unpickle."""
     from torch._export.serde.serialize import deserialize_scalar_type
 
