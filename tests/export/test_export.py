@@ -170,7 +170,7 @@ def test_another_place_cache_and_thread_count_give_the_same_bytes(tmp_path, monk
             monkeypatch.setenv(name, place)
         monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / f"cache {place}"))
         made.append(contents(export_model(ModelSettings(**project(tmp_path / place), **values))))
-    assert len(made[0]) == 4
+    assert len(made[0]) == 5
     assert made[0] == made[1]
 
 
