@@ -59,6 +59,16 @@ class ModelSettings(Group):
         None, description="Which weights to take from a checkpoint that holds several, such as model_ema."
     )
     allow_pickle: Switch = Field(False, description="Let a checkpoint that you trust run code as it loads.")
+    ignore_weights: Line | None = Field(
+        None,
+        description="Weights in the checkpoint that the model need not take, as keys or globs with commas.",
+        json_schema_extra=PREFIXED,
+    )
+    trust_remote_code: Switch = Field(
+        False,
+        description="Let a Hugging Face repository that you trust run its code.",
+        json_schema_extra=PREFIXED,
+    )
     labels: ExistingFile | None = Field(None, description="Class names, as text, CSV or JSON.")
     model_args: JsonObject | None = Field(None, description="The factory's arguments, as JSON.")
     forward_args: JsonObject | None = Field(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from torchcrate.builder.sources import recipes
+from torchcrate.builder.sources.library import Library
 from torchcrate.preprocessing.recipe import Recipe
 
 
@@ -26,6 +27,7 @@ class Draft:
     classes: int | None = None
     # A name that may hint at the task, such as the factory's.
     hint: str = ""
+    library: Library | None = None
     notes: list[str] = field(default_factory=list)
 
 

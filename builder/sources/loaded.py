@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from torchcrate.builder.sources.library import Library
 from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.folder import Weights
 
@@ -29,3 +30,4 @@ class Loaded:
     forward_args: Mapping[str, Any] = field(default_factory=dict)
     takes_list: bool = False
     notes: tuple[str, ...] = ()
+    library: Library | None = None

@@ -92,6 +92,7 @@ def _finished(draft: Draft, chosen: weights.WeightsSpec, settings: ModelSettings
         forward_args=run.forward_args,
         takes_list=detectors.takes_list(module),
         notes=tuple(draft.notes),
+        library=draft.library,
     )
 
 
