@@ -60,6 +60,7 @@ class ModelInfo:
     probabilities: bool = False  # the model itself ends in a softmax or a sigmoid
     answer: str | None = None  # the file with the sample's final answer; format version 1 has none
     runtime: str | None = None  # None for the format's usual one
+    fixed_batch: bool = False  # the file takes exactly `batch_size` pictures
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION, **asdict(self)}

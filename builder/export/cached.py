@@ -51,7 +51,8 @@ def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> 
         return _stored_by_content(write)
     # Files count by their content, which `identity` and `digest` hold.
     plain = {key: value for key, value in settings if key != "model" and not isinstance(value, Path | None)}
-    key = cache.key_of(identity, name, plain, digest, _software())
+    may_change_format = "format" not in settings.model_fields_set
+    key = cache.key_of(identity, name, plain, may_change_format, digest, _software())
 
     def fill(path: Path) -> None:
         report = write(path / _FOLDER)

@@ -1,9 +1,6 @@
 """Writes and verifies a model folder. This is the worker's side of an export."""
 
-import importlib.metadata
 import io
-import sys
-import textwrap
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,14 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-import torchcrate
 from torchcrate.builder import cache, progress
-from torchcrate.builder.errors import InputError, StepError, TorchcrateError
-from torchcrate.builder.export import formats, reference_outputs
-from torchcrate.builder.export.formats.base import Written
+from torchcrate.builder.errors import InputError
+from torchcrate.builder.export import attempts, formats, reference_outputs
 from torchcrate.builder.export.job import Job
-from torchcrate.builder.export.tolerances import tolerances_for
-from torchcrate.builder.export.verify import Verified, verify
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import loading
@@ -88,14 +81,13 @@ def write_folder(
             loaded.module.to(job.dtype)
         cache.require_space(path, job.weight_bytes, "the model file")
         draft = replace(info, outputs=_signature(probed, loaded), probabilities=probabilities)
-        folder, written, verified, refusals = _first_that_verifies(job, ModelFolder(path, draft), probed)
+        saved = attempts.save(job, ModelFolder(path, draft), probed)
+    folder, verified = saved.folder, saved.verified
     folder.sample_file.write_bytes(sample)
     _save_row(expected, folder.expected_file)
     stored = stored_answer.text_of(folder.info, expected, prepared)
     (path / _ANSWER_FILE).write_text(stored, encoding="utf-8")
     (path / INFO_FILE).write_text(folder.info.to_json(), encoding="utf-8")
-    why = {method: refusal.problem for method, refusal in refusals.items()}
-    fallbacks = [f"Used METHOD={folder.info.method}, as {method} failed. {why[method]}" for method in why]
     scores = ["The model's scores stay between 0 and 1, so they are taken as probabilities."] * probabilities
     return {
         "device": verified.device,
@@ -104,9 +96,9 @@ def write_folder(
         "tolerance": verified.tolerance,
         "tensors": verified.tensors,
         "batch_sizes": sorted({len(probe.batch) for probe in probed.seeded}),
-        "portable": written.portable,
-        "methods_failed": why,
-        "notes": [*loaded.notes, *scores, *fallbacks, *written.notes],
+        "portable": saved.written.portable,
+        "methods_failed": saved.methods_failed,
+        "notes": [*loaded.notes, *scores, *saved.notes],
         "prediction": Predictor(folder.info).postprocess(verified.sample_row, prepared),
     }
 
@@ -137,46 +129,6 @@ def _draft_info(loaded: Loaded, settings: ModelSettings, name: str, suffix: str)
         answer=_ANSWER_FILE,
         runtime=None if is_usual else settings.runtime,
     )
-
-
-def _first_that_verifies(
-    job: Job, draft: ModelFolder, probed: reference_outputs.Probes
-) -> tuple[ModelFolder, Written, Verified, dict[str, TorchcrateError]]:
-    chosen = formats.named(job.settings.format)
-    refusals: dict[str, TorchcrateError] = {}
-    for method in chosen.methods(job):
-        try:
-            with progress.step(f"Writing {draft.info.file} ({method})"):
-                written = chosen.write(job, method, draft.model_file)
-            requires = (
-                *runtimes.for_format(draft.info.format, draft.info.runtime).packages,
-                *written.requires,
-            )
-            info = replace(
-                draft.info,
-                method=method,
-                tolerances=tolerances_for(job.settings.precision, fixed_tf32=written.fixed_tf32),
-                versions=_versions({"torch", "numpy", "pillow", *chosen.packages, *requires}),
-                requires=requires,
-            )
-            folder = ModelFolder(draft.path, info)
-            with progress.step("Comparing the file with the eager model"):
-                return folder, written, verify(folder, job.module, probed), refusals
-        except TorchcrateError as refusal:
-            refusals[method] = refusal
-    *earlier, last = refusals.values()
-    if all(refusal.problem == last.problem for refusal in earlier):
-        raise last
-    reasons = (
-        f"\nMETHOD={method}:\n{textwrap.indent(why.problem, '  ')}" for method, why in refusals.items()
-    )
-    raise StepError(f"No method gives a file that verifies.{''.join(reasons)}", last.remedy)
-
-
-def _versions(packages: set[str]) -> dict[str, str]:
-    versions = {name: importlib.metadata.version(name) for name in sorted(packages)}
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return {"torchcrate": torchcrate.__version__, "python": python, **versions}
 
 
 def _signature(probed: reference_outputs.Probes, loaded: Loaded) -> tuple[TensorSpec, ...]:

@@ -1,6 +1,7 @@
 """What a format needs to write a model."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,11 @@ from torchcrate.serving.outputs import leaves, plain
 from torchcrate.serving.runtimes.pytorch.model import DTYPES
 
 _BUILT_IN = {"aten", "prim", "prims", "quantized", "prepacked", "attr", "higher_order", "profiler", "mkldnn"}
+_CPU_ONLY = re.compile(r"quantized(::|_)|prepacked|mkldnn|onednn|fbgemm|nnpack|mkl_", re.I)
+
+
+class BatchSizeError(StepError):
+    """The model can be written for one batch size only."""
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -31,6 +37,7 @@ class Job:
     settings: ModelSettings
     example: torch.Tensor
     output_names: tuple[str, ...]
+    fixed_batch: bool = False  # then `example` has BATCH_SIZE pictures, and no other size need work
 
     @property
     def module(self) -> nn.Module:
@@ -50,12 +57,19 @@ class Job:
 
     def inexpressible(self, why: str) -> InputError:
         return InputError(
-            f"FORMAT={self.settings.format} cannot express this model: {why}", "Use FORMAT=torchscript."
+            f"FORMAT={self.settings.format} cannot express this model: {why}",
+            "Change that part of the model, if you can.",
         )
 
-    def packages_for(self, operators: Iterable[str]) -> tuple[str, ...]:
+    def packages_for(self, operators: Collection[str]) -> tuple[str, ...]:
         """The packages beyond torch that provide operators such as `torchvision::nms`."""
         libraries = {operator.partition("::")[0]: operator for operator in sorted(operators)}
+        cpu_only = next(filter(_CPU_ONLY.search, sorted(operators)), None)
+        if cpu_only and self.settings.device == "gpu":
+            raise InputError(
+                f"The model calls {cpu_only}, whose kernels run only on a CPU, so it would fail on a GPU.",
+                "Use DEVICE=cpu, or give the model as it was before it was quantised or optimised for a CPU.",
+            )
         if foreign := sorted(libraries.keys() - _BUILT_IN - {"torchvision"}):
             raise StepError(
                 f"The model calls {libraries[foreign[0]]}, and an image has only the operators of torch "

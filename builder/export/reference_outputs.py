@@ -51,7 +51,7 @@ def seeded_pictures(sample: Batch, count: int) -> Batch:
     scale = float(sample.std()) or 1.0
     for index, picture in enumerate(pictures):
         if index % 2:
-            picture += random.standard_normal((3, 1, 1), dtype=np.float32)
+            picture += random.standard_normal((len(sample), 1, 1), dtype=np.float32)
             picture *= scale
             picture += sample.mean()
         else:

@@ -60,7 +60,7 @@ def compare_tensors(folder: ModelFolder, model: Model, eager: torch.nn.Module) -
 def compare_outputs(info: ModelInfo, model: Model, probes: Probes) -> tuple[float, Row]:
     """The largest error, and the file's output for the sample."""
     tolerance = info.tolerances[model.device]
-    remedy = "Check that forward is not random and keeps no state, or try another METHOD or FORMAT."
+    remedy = "Check that forward is not random and keeps no state."
     if info.precision != "fp32":
         remedy = "Use PRECISION=fp32" + (
             ", or bf16, which has its range." if info.precision == "fp16" else "."

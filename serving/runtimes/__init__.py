@@ -6,6 +6,7 @@ from functools import cache
 from torchcrate.serving.errors import DeviceError, FolderError, ServingError, last_line
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.runtimes.base import Model, Runtime
+from torchcrate.serving.runtimes.fixed_batch import FixedBatch
 
 # A format's usual runtime is the first one that runs it.
 RUNTIMES = {
@@ -63,7 +64,8 @@ def load(folder: ModelFolder, device: str, threads: int | None = None) -> Model:
     if not folder.model_file.is_file():
         raise FolderError(f"The model file {folder.model_file} is missing. Export the model again.")
     try:
-        return runtime.load(folder, choose_device(runtime, device, info.device), threads)
+        model = runtime.load(folder, choose_device(runtime, device, info.device), threads)
+        return FixedBatch(model, info.batch_size) if info.fixed_batch else model
     except ServingError:
         raise
     except (ImportError, OSError) as error:

@@ -63,5 +63,5 @@ def _name_ends(graph: Any, output_names: tuple[str, ...]) -> None:
     batch = graph.inputs[0].shape[0]
     for name, value in ends.items():
         value.name = name
-        if value.shape is not None:
+        if value.shape is not None and not isinstance(batch, int):
             value.shape = onnx_ir.Shape(["batch" if side == batch else side for side in value.shape])

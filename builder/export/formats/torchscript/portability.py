@@ -51,7 +51,7 @@ def _refusal(made: list[Site | None], used: Site | None = None) -> StepError:
     return StepError(
         f"The CPU is baked into the file as a device, so it would fail on a GPU:{lines}",
         "Keep such tensors in buffers (register_buffer), or script the model with device=x.device. "
-        "FORMAT=export moves every device at load, and DEVICE=cpu needs no move.",
+        "DEVICE=cpu needs no move.",
     )
 
 

@@ -24,7 +24,7 @@ def script(job: Job) -> Any:
     except Exception as error:
         raise StepError(
             f"The model cannot be scripted: {explain(error)}",
-            "Change that code, or use METHOD=trace or FORMAT=export.",
+            "Change that code, or leave METHOD out.",
         ) from error
 
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.export.job import Adapter, Job
+from torchcrate.builder.export.job import Adapter, BatchSizeError, Job
 from torchcrate.builder.source_lines import Site, explain, first_in_model, show
 
 _TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__array__", "__contains__", "item", "tolist"}
@@ -31,15 +31,12 @@ _NOTHING, _VALUES, _VALUES_AND_SHAPE = range(3)
 
 def trace(job: Job) -> Any:
     traced, sizes = _watched_trace(job, job.example)
-    if sizes:
+    if sizes and not job.fixed_batch:
         _, other_sizes = _watched_trace(job, job.example[:1])
         for one, other in zip_longest(sizes, other_sizes):
             if one != other:
-                raise StepError(
-                    f"A trace would bake in the batch size, which becomes a Python value here:"
-                    f"{show((one or other)[0])}",
-                    "Use x.shape[0] or -1 rather than len(x) or int(...), and do not loop or branch on "
-                    "the batch; or make the model scriptable.",
+                raise BatchSizeError(
+                    f"The batch size becomes a Python value here, which a trace bakes in:{show((one or other)[0])}"
                 )
     return traced
 
