@@ -36,7 +36,7 @@ def trace(job: Job) -> Any:
         for one, other in zip_longest(sizes, other_sizes):
             if one != other:
                 raise BatchSizeError(
-                    f"The batch size becomes a Python value here, which a trace bakes in:{show((one or other)[0])}"
+                    f"A trace bakes in the batch size, a Python value here:{show((one or other)[0])}"
                 )
     return traced
 
