@@ -8,10 +8,10 @@ from PIL import ExifTags, Image
 _WHITE = (255, 255, 255)
 
 
-def to_rgb(picture: Image.Image) -> Image.Image:
+def to_rgb(picture: Image.Image, white_level: float | None = None) -> Image.Image:
     """Transparency is laid over white. RGB profiles are ignored, as they were when models were trained."""
     if picture.mode.startswith(("I", "F")):
-        picture = _eight_bits(picture)
+        picture = _eight_bits(picture, white_level)
     if picture.mode == "CMYK" and (managed := _through_profile(picture)):
         return managed
     if picture.has_transparency_data:
@@ -22,13 +22,16 @@ def to_rgb(picture: Image.Image) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def _eight_bits(picture: Image.Image) -> Image.Image:
+def _eight_bits(picture: Image.Image, white_level: float | None) -> Image.Image:
     """Pillow rescales deep colour itself, but would clip deep grey to white."""
     values = np.array(picture, np.float32)
     hidden = values == picture.info["transparency"] if "transparency" in picture.info else None
     np.nan_to_num(values, copy=False, posinf=0, neginf=0)
     tags = getattr(picture, "tag_v2", {})
-    if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
+    if white_level is not None:
+        values *= 255 / white_level
+        values += 0.5
+    elif picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
         values /= 2 ** (tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 8)
     else:
         # 32-bit and floating-point files do not say what white is: take the first usual range that fits.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from torchcrate.preprocessing import colour, formats, metadata
+from torchcrate.preprocessing import colour, depth, formats, metadata
 from torchcrate.preprocessing.errors import LimitError, PictureError
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 
@@ -27,23 +27,60 @@ _TURNS = {
 
 
 def decode(
-    data: bytes, limits: Limits = DEFAULT_LIMITS, announce: Callable[[int, int], object] | None = None
+    data: bytes,
+    limits: Limits = DEFAULT_LIMITS,
+    announce: Callable[[int, int], object] | None = None,
+    *,
+    white_level: float | None = None,
 ) -> Image.Image:
-    """The first frame, upright, in RGB. `announce` gets the width and height before pixels are read."""
+    """The first frame, upright, in RGB. `announce` gets the width and height before pixels are read.
+
+    `white_level` is the stored value that is white, if the picture is deeper than 8 bits.
+    """
+    return _decode(data, limits, announce, white_level)[0]
+
+
+def range_warning(
+    data: bytes, white_level: float | None = None, limits: Limits = DEFAULT_LIMITS
+) -> str | None:
+    """A sentence, if the picture is deeper than 8 bits and spans at most a quarter of black to white."""
+    picture, is_deep = _decode(data, limits, None, white_level)
+    if not is_deep:
+        return None
+    used = [index % 256 for index, count in enumerate(picture.histogram()) if count]
+    if max(used) - min(used) > 64:
+        return None
+    return (
+        f"The picture is deeper than 8 bits and uses only the part from {min(used) / 255:.0%} to "
+        f"{max(used) / 255:.0%} of its range, so the model sees little contrast. "
+        "Set WHITE_LEVEL to the stored value that is white, such as 4095 for a 12-bit camera."
+    )
+
+
+def _decode(
+    data: bytes, limits: Limits, announce: Callable[[int, int], object] | None, white_level: float | None
+) -> tuple[Image.Image, bool]:
+    """The picture, and whether its file is deeper than 8 bits."""
     reason = ""
     for candidate in itertools.chain([data], metadata.stripped(data)):
         try:
             with _decoder_errors():
-                picture = _open(candidate, limits)
+                picture: Image.Image = _open(candidate, limits)
             if announce:
                 announce(*picture.size)
                 announce = None
             with _decoder_errors():
+                is_deep = depth.is_deep(picture, candidate)
+                white = depth.decoded_white(picture, white_level) if is_deep else None
+                deep_colour = white is not None and not picture.mode.startswith(("I", "F"))
+                low_bytes = depth.low_bytes(_open(candidate, limits)) if deep_colour else None
                 picture.load()
                 turn = _turn(picture)
                 # Rebinding frees each stage's pixels as soon as the next exists.
-                picture = colour.to_rgb(picture)
-                return picture if turn is None else picture.transpose(turn)
+                if white is not None and low_bytes is not None:
+                    picture, low_bytes = depth.levelled(picture, low_bytes, white), None
+                picture = colour.to_rgb(picture, white)
+                return picture if turn is None else picture.transpose(turn), is_deep
         except _Unreadable as error:
             reason = reason or str(error)
     if reason and formats.is_listed(data):

@@ -22,8 +22,20 @@ class Layout:
 def lay_out(picture: tuple[int, int], recipe: Recipe) -> Layout:
     if recipe.fit == "pad":
         return Layout(picture, _within(picture, recipe.size), (0, 0))
-    scaled = recipe.resize if recipe.fit == "stretch" else _covering(picture, recipe.resize)
-    return Layout(picture, scaled, (_centred(scaled[0], recipe.size[0]), _centred(scaled[1], recipe.size[1])))
+    scaled = _scaled(picture, recipe)
+    top, left = (_centred(length, window, recipe) for length, window in zip(scaled, recipe.size, strict=True))
+    return Layout(picture, scaled, (top, left))
+
+
+def _scaled(picture: tuple[int, int], recipe: Recipe) -> tuple[int, int]:
+    if recipe.fit == "stretch":
+        return recipe.resize
+    if recipe.rounding == "timm":
+        # timm's ResizeKeepRatio. It divides where `_within` multiplies, so a half can round the other way.
+        ratios = picture[0] / recipe.resize[0], picture[1] / recipe.resize[1]
+        ratio = max(ratios) if recipe.fit == "letterbox" else min(ratios)
+        return max(1, round(picture[0] / ratio)), max(1, round(picture[1] / ratio))
+    return (_within if recipe.fit == "letterbox" else _covering)(picture, recipe.resize)
 
 
 def _covering(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]:
@@ -35,10 +47,14 @@ def _covering(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, in
 
 
 def _within(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]:
+    """Rounded as in Ultralytics' LetterBox."""
     scale = min(frame[0] / picture[0], frame[1] / picture[1])
     return max(1, round(picture[0] * scale)), max(1, round(picture[1] * scale))
 
 
-def _centred(length: int, window: int) -> int:
-    """Rounded as in torchvision's CenterCrop, which pads a side that is too short."""
+def _centred(length: int, window: int, recipe: Recipe) -> int:
+    """A side that is too short is padded. torchvision's CenterCrop rounds a half to the even number."""
+    # transformers rounds down. Its Pillow processors do so even when they pad.
+    if recipe.rounding == "transformers" and (length >= window or recipe.resizer == "pillow"):
+        return -((length - window) // 2)
     return -round((length - window) / 2) if length >= window else (window - length) // 2

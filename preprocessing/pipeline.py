@@ -21,7 +21,7 @@ _DECODING_BYTES_A_PIXEL = 20
 
 @dataclass(frozen=True)
 class Prepared:
-    array: NDArray[np.float32]  # normalised, (3, height, width)
+    array: NDArray[np.float32]  # normalised, of the recipe's shape
     placement: Placement
 
 
@@ -33,7 +33,7 @@ def prepare(
     *,
     exact: bool = False,
 ) -> Prepared:
-    """Give what torchvision's transforms give for the upright picture, or raise `PictureError`.
+    """Give the recipe's input for the upright picture, or raise `PictureError`.
 
     `reserve` is told the most bytes of memory that the work can take, before it takes them. It may wait.
     `exact` gives the same bits on every machine, which a stored proof needs, even for a large picture.
@@ -41,28 +41,43 @@ def prepare(
 
     def announce(width: int, height: int) -> None:
         # The orientation is not known yet.
-        scaled = max(math.prod(lay_out(size, recipe).scaled) for size in ((height, width), (width, height)))
+        layouts = [lay_out(size, recipe) for size in ((height, width), (width, height))]
+        scaled = max(math.prod(layout.scaled) for layout in layouts)
         if scaled > max(limits.pixels, 4 * math.prod(recipe.resize)):
             raise LimitError(
                 f"A {width}x{height} picture is too narrow for this model's input size. Crop it."
             )
         if reserve:
-            reserve(max(_DECODING_BYTES_A_PIXEL * width * height, 8 * (width * height + scaled)))
+            reserve(
+                max(_DECODING_BYTES_A_PIXEL * width * height, *(_fitting_bytes(x, recipe) for x in layouts))
+            )
 
-    picture = decode(data, limits, announce)
+    picture = decode(data, limits, announce, white_level=recipe.white_level)
+    if recipe.channels == "grey":
+        picture = picture.convert("L")
     layout = lay_out((picture.height, picture.width), recipe)
     return Prepared(_normalised(_fitted(picture, layout, recipe, exact), recipe), layout.placement)
 
 
+def _fitting_bytes(layout: Layout, recipe: Recipe) -> int:
+    """Each stage is held by Pillow, and twice more on its way to an array. The input ends as floats."""
+    between_passes = layout.picture[0] * layout.scaled[1]
+    stages = math.prod(layout.picture) + between_passes + math.prod(layout.scaled)
+    return 12 * stages + 20 * math.prod(recipe.size)
+
+
 def _fitted(picture: Image.Image, layout: Layout, recipe: Recipe, exact: bool) -> Image.Image:
-    scaled = resized(picture, layout.scaled[::-1], recipe.interpolation, exact)
-    top, left = -layout.offset[0], -layout.offset[1]
-    return scaled.crop((left, top, left + recipe.size[1], top + recipe.size[0]))  # black beyond its edges
+    scaled = resized(picture, layout.scaled[::-1], recipe.interpolation, exact, recipe.resizer)
+    fill = recipe.pad_color if recipe.fit in ("pad", "letterbox") else (0, 0, 0)
+    canvas = Image.new("RGB", recipe.size[::-1], fill)
+    canvas.paste(scaled, layout.offset[::-1])
+    return canvas.convert("L") if recipe.channels == "grey" else canvas
 
 
 def _normalised(picture: Image.Image, recipe: Recipe) -> NDArray[np.float32]:
-    array = np.asarray(picture).transpose(2, 0, 1).astype(np.float32, order="C")
-    array /= 255
-    array -= np.array(recipe.mean, np.float32).reshape(3, 1, 1)
-    array /= np.array(recipe.std, np.float32).reshape(3, 1, 1)
+    planes = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+    array = (planes[::-1] if recipe.channels == "bgr" else planes).astype(np.float32, order="C")
+    array /= 255 / recipe.pixel_scale
+    array -= np.array(recipe.mean, np.float32).reshape(len(array), 1, 1)
+    array /= np.array(recipe.std, np.float32).reshape(len(array), 1, 1)
     return array

@@ -16,7 +16,7 @@ CAT = cat()
 sides = st.integers(1, 70)
 sizes = st.tuples(sides, sides)
 filters = st.sampled_from(["nearest", "bilinear", "bicubic", "lanczos"])
-fits = st.sampled_from(["crop", "stretch", "pad"])
+fits = st.sampled_from(["crop", "stretch", "pad", "letterbox"])
 
 
 def unnormalised(size, resize, fit):
@@ -116,3 +116,13 @@ def test_memory_is_asked_for_before_pixels_are_read():
 def test_a_sliver_is_not_blown_up_to_gigabytes():
     with pytest.raises(LimitError, match="too narrow"):
         prepare(plain("red", (100, 1)), unnormalised((4096, 4096), (4096, 4096), "crop"))
+
+
+@pytest.mark.parametrize(("fit", "rows"), [("pad", [0, 1]), ("letterbox", [1, 2])])
+@pytest.mark.parametrize(("channels", "fill"), [("rgb", [255, 0, 10]), ("bgr", [10, 0, 255]), ("grey", [77])])
+def test_the_pad_color_is_red_green_and_blue_in_any_channels(fit, rows, channels, fill):
+    mean, std = (0,) * len(fill), (1,) * len(fill)
+    recipe = Recipe((5, 4), (5, 4), "bilinear", mean, std, fit, channels, 255, (255, 0, 10))
+    expected = np.zeros(recipe.shape) + np.reshape(fill, (-1, 1, 1))
+    expected[:, rows] = 255
+    np.testing.assert_array_equal(prepare(plain("white", (40, 20)), recipe).array, expected)
