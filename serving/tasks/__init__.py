@@ -15,13 +15,16 @@ TASKS = {
     "classification": "torchcrate.serving.tasks.classification:Classification",
     "segmentation": "torchcrate.serving.tasks.segmentation:Segmentation",
     "raw": "torchcrate.serving.tasks.raw:Raw",
+    # These follow the fallback, so they are never guessed: their outputs look like those of other tasks.
+    "multilabel": "torchcrate.serving.tasks.multilabel:Multilabel",
+    "embedding": "torchcrate.serving.tasks.embedding:Embedding",
+    "image": "torchcrate.serving.tasks.image:ImageToImage",
 }
 FALLBACK = "raw"  # it accepts any outputs
 ALIASES = {
     "classifier": "classification",
     "detector": "detection",
     "segmenter": "segmentation",
-    "embedding": "raw",
 }
 
 

@@ -1,5 +1,6 @@
 """The Task protocol. Subclass it for its defaults, which suit a model with plain tensor outputs."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -30,6 +31,9 @@ class Options:
     check: Callable[[], None] = lambda: None
 
 
+EVERYTHING = Options(top_k=sys.maxsize, min_score=0)
+
+
 @dataclass(frozen=True)
 class Clues:
     """What hints at a model's task, beside its outputs."""
@@ -46,10 +50,11 @@ class Task(Protocol):
     default_fit: Fit | None = None  # replaces an assumed crop, which would leave the edges unanswered
     has_classes: bool = False
     has_background: bool = False  # class 0 is usually "nothing"
-    has_scores: bool = False  # one output holds a score for each class: see `scores_name`
+    has_scores: bool = False  # one output holds scores, which may be probabilities: see `scores_name`
     dynamic_shapes: bool = False  # the outputs' shapes depend on the picture
     stores_answer: bool = True  # False if the answer only repeats the outputs, which are stored anyway
     drawable: bool = False
+    answers_png: bool = False  # a client may ask for `png` in place of the JSON
     metric: str | None = None  # what the accuracy gate measures
     min_working_pixels: int = 0  # the size to which such models enlarge their input themselves
 
@@ -82,6 +87,14 @@ class Task(Protocol):
     def answer(self, row: Row, info: ModelInfo, placement: Placement, options: Options) -> Answer:
         """JSON values that follow `schema`."""
 
+    def compare_answers(self, actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
+        """How two answers for one picture differ by more than `info.precision` explains, or None.
+
+        The words begin with what differs: "the scores differ: ...". Make `actual` with `EVERYTHING`.
+        Class names are compared only if `info` has labels.
+        """
+        raise NotImplementedError
+
     def answer_bytes(self, row: Row, info: ModelInfo, placement: Placement) -> int:
         """The most memory that making and encoding an answer takes; 0 if it is too quick to need a thread."""
         return 64 * sum(values.size for values in row.values())  # a Python float in a list, and its text
@@ -92,6 +105,10 @@ class Task(Protocol):
 
     def draw(self, canvas: "Canvas", answer: Answer) -> None:
         """Called only if `drawable`."""
+        raise NotImplementedError
+
+    def png(self, answer: Answer) -> bytes:
+        """Called only if `answers_png`."""
         raise NotImplementedError
 
     def for_torchserve(self, answer: Answer) -> Any:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torchcrate.preprocessing.recipe import Placement
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
+from torchcrate.serving.tasks import agreement
 from torchcrate.serving.tasks.base import (
     Answer,
     Clues,
@@ -24,6 +25,7 @@ from torchcrate.serving.tasks.schema import CLASS, NUMBER, array, record
 
 _EMBEDDING_WORDS = re.compile(r"embed|emb\b|proj|feat|encod|latent|repr|descriptor", re.I)
 _CLASSIFIER_WORDS = re.compile(r"class|cls|logit", re.I)
+_SHARE_OF_BEST = 0.05  # tightens the tolerance where every score is low
 
 
 class Classification(Task):
@@ -31,7 +33,7 @@ class Classification(Task):
     schema = record(predictions=array(record(**CLASS, score=NUMBER)))
     output_name = "logits"
     has_classes = has_scores = drawable = True
-    metric = "top-1"
+    metric: str | None = "top-1"
 
     def accepts(self, outputs: Outputs) -> bool:
         scores = scores_in(outputs)
@@ -60,9 +62,34 @@ class Classification(Task):
 
     def answer(self, row: Row, info: ModelInfo, placement: Placement, options: Options) -> Answer:
         values = scores_of(row, info).astype(np.float64).ravel()
-        scores = values if info.probabilities else _probabilities(values)
+        scores = values if info.probabilities else self.activation(values)
         best = np.argsort(-scores, kind="stable")[: options.top_k].tolist()
         return {"predictions": [{**named(i, info.labels), "score": float(f"{scores[i]:.6g}")} for i in best]}
+
+    def activation(self, logits: NDArray[np.float64]) -> NDArray[np.float64]:
+        if logits.size == 1:
+            return sigmoid(logits)
+        powers: NDArray[np.float64] = np.exp(logits - logits.max())
+        return powers / float(powers.sum())
+
+    def compare_answers(self, actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
+        ours, theirs = actual["predictions"], expected["predictions"]
+        got, want = ({item["index"]: item["score"] for item in each} for each in (ours, theirs))
+        if got.keys() != want.keys():
+            return f"the classes differ: there are {len(got)} instead of {len(want)}, or other ones"
+        tolerance = min(agreement.SCORE_TOLERANCE, _SHARE_OF_BEST * max(map(abs, want.values())))
+        tolerance = max(tolerance * agreement.slack(info), 1e-6)
+        worst = max(want, key=lambda index: abs(got[index] - want[index]))
+        if abs(got[worst] - want[worst]) <= tolerance:
+            return agreement.other_names(ours, theirs, info)
+        detail = f"class {worst} has {got[worst]:.4g} instead of {want[worst]:.4g}"
+        if np.allclose(sorted(got.values()), sorted(want.values()), rtol=0, atol=tolerance):
+            return f"the classes differ in their order: the scores are the same, but {detail}"
+        sums = sum(got.values()), sum(want.values())
+        return (
+            f"the scores differ: {detail}, and they add up to {sums[0]:.3g} where the expected ones add up "
+            f"to {sums[1]:.3g}" + ", as after another activation" * (abs(sums[0] - sums[1]) > tolerance)
+        )
 
     def answer_bytes(self, row: Row, info: ModelInfo, placement: Placement) -> int:
         return 0
@@ -77,8 +104,5 @@ class Classification(Task):
         return scores
 
 
-def _probabilities(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    if values.size == 1:
-        return np.asarray((1 + np.tanh(values / 2)) / 2)
-    powers: NDArray[np.float64] = np.exp(values - values.max())
-    return powers / float(powers.sum())
+def sigmoid(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))

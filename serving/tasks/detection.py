@@ -13,7 +13,7 @@ from torchcrate.serving.comparison import Gap, incomparable, largest_gap
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row, arrays_of
-from torchcrate.serving.tasks import detection_matching, masks
+from torchcrate.serving.tasks import detection_answers, detection_matching, detection_nms, masks
 from torchcrate.serving.tasks.base import (
     Answer,
     Options,
@@ -38,10 +38,15 @@ class Detection(Task):
     )
     default_fit: Fit | None = "pad"
     has_classes = has_background = dynamic_shapes = drawable = True
+    metric = "mAP"
     min_working_pixels = 800 * 1333
 
     def accepts(self, outputs: Outputs) -> bool:
-        return {"boxes", "labels", "scores"} <= {name.removeprefix("output_0_") for name in outputs}
+        names = {name.removeprefix("output_0_") for name in outputs}
+        return detection_nms.has_candidates(outputs) or {"boxes", "labels", "scores"} <= names
+
+    def class_count(self, outputs: Outputs) -> int | None:
+        return int(outputs["class_logits"].shape[2]) if detection_nms.has_candidates(outputs) else None
 
     def rows(self, output: Any, count: int, to_array: Callable[[Any], NDArray[Any]]) -> list[Row]:
         if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], list):
@@ -53,6 +58,8 @@ class Detection(Task):
         return [arrays_of(item, self.output_name, to_array) for item in output]
 
     def varying_outputs(self, row: Row) -> Sequence[str]:
+        if detection_nms.has_candidates(row):
+            return ()
         return [name for name, values in row.items() if values.shape[:1] == row["scores"].shape]
 
     def compare(self, actual: Row, expected: Row, tolerance: float) -> Gap:
@@ -61,6 +68,9 @@ class Detection(Task):
         if detection_matching.is_well_formed(actual) and detection_matching.is_well_formed(expected):
             return detection_matching.compare(actual, expected, tolerance)
         return largest_gap(actual, expected)
+
+    def compare_answers(self, actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
+        return detection_answers.compare(actual, expected, info)
 
     def is_empty(self, row: Row) -> bool:
         return "scores" in row and not row["scores"].size
@@ -80,6 +90,8 @@ class Detection(Task):
         return [{item["label"]: item["box"], "score": item["score"]} for item in found]
 
     def answer(self, row: Row, info: ModelInfo, placement: Placement, options: Options) -> Answer:
+        if detection_nms.has_candidates(row):
+            row = detection_nms.suppressed(row, options.min_score)
         scores = row["scores"]
         boxes = _in_picture(row["boxes"].reshape(-1, 2, 2), placement).reshape(-1, 4).tolist()
         found = []

@@ -2,12 +2,13 @@
 
 import base64
 import io
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from torchcrate.preprocessing.recipe import Placement
 
@@ -33,9 +34,23 @@ def in_picture(
     return np.asarray(np.pad(mask, 1).take(indices[0], axis=0).take(indices[1], axis=1))
 
 
-def encoded(mask: Image.Image) -> str:
+def share_off_edges(actual: NDArray[Any], expected: NDArray[Any], radius: int) -> float:
+    """The share of pixels that differ, other than by an edge that has moved `radius` pixels at most."""
+    rows, columns = np.nonzero(actual != expected)
+    steps = sorted({0, *(sign * step for sign in (-1, 1) for step in (1, radius // 2, radius))})
+    off_edges = 0
+    for one, other in ((actual, expected), (expected, actual)):
+        values, is_near = one[rows, columns], np.zeros(len(rows), bool)
+        for down, across in itertools.product(steps, steps):
+            near = (rows + down).clip(0, len(other) - 1), (columns + across).clip(0, other.shape[1] - 1)
+            is_near |= other[near] == values
+        off_edges = max(off_edges, np.count_nonzero(~is_near))
+    return off_edges / actual.size
+
+
+def encoded(mask: Image.Image, notes: PngImagePlugin.PngInfo | None = None) -> str:
     buffer = io.BytesIO()
-    mask.save(buffer, "PNG", compress_level=3)
+    mask.save(buffer, "PNG", compress_level=3, pnginfo=notes)
     return base64.b64encode(buffer.getvalue()).decode()
 
 

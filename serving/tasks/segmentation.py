@@ -1,5 +1,6 @@
 """A class for each of the picture's pixels, and each class's area."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 from torchcrate.preprocessing.recipe import Fit, Placement
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
-from torchcrate.serving.tasks import masks
+from torchcrate.serving.tasks import agreement, masks
 from torchcrate.serving.tasks.base import (
     Answer,
     Clues,
@@ -22,12 +23,15 @@ from torchcrate.serving.tasks.base import (
 )
 from torchcrate.serving.tasks.classes import colour, named
 from torchcrate.serving.tasks.drawing import Canvas
+from torchcrate.serving.tasks.resampling import Axis
 from torchcrate.serving.tasks.schema import CLASS, INTEGER, NUMBER, PNG, TEXT, array, record
 
 _PALETTE_SIZE = 256
 _PALETTE = b"".join(map(colour, range(_PALETTE_SIZE)))
 _ROWS_AT_ONCE = 256
 _SCORES_AT_ONCE = 1 << 18
+_OFF_EDGE_SHARE = 0.005  # of the pixels may have another class away from any edge
+_AREA_TOLERANCE = 0.03  # of the picture, for each class
 
 # ADE20K's, the most among the usual segmenters.
 _UNKNOWN_CLASSES = 150
@@ -43,6 +47,7 @@ class Segmentation(Task):
     output_name = "out"
     default_fit: Fit | None = "stretch"
     has_classes = has_background = has_scores = drawable = True
+    metric = "mIoU"
 
     def accepts(self, outputs: Outputs) -> bool:
         scores = scores_in(outputs)
@@ -57,7 +62,8 @@ class Segmentation(Task):
         return max(int(outputs[scores_name(list(outputs))].shape[1]), 2)
 
     def answer_bytes(self, row: Row, info: ModelInfo, placement: Placement) -> int:
-        return masks.working_bytes(placement, info.recipe.size)
+        size = masks.working_bytes(placement, info.recipe.size)
+        return max(size, 32 * _SCORES_AT_ONCE) if _is_coarse(scores_of(row, info).shape, info) else size
 
     def assumed_planes(self, classes: int | None) -> int:
         return classes or _UNKNOWN_CLASSES
@@ -73,13 +79,9 @@ class Segmentation(Task):
         scores = scores_of(row, info)
         height, width = placement.picture_size
         count = max(len(scores), 2)
-        winners = np.empty(scores.shape[1:], np.uint8 if count <= _PALETTE_SIZE else np.uint16)
-        # In strips, because argmax copies its input.
-        step = max(1, _SCORES_AT_ONCE // scores[:, 0].size)
-        for top in range(0, len(winners), step):
-            options.check()
-            winners[top : top + step] = _winners(scores[:, top : top + step], info.probabilities)
-        mask = masks.in_picture(winners, placement, info.recipe.size, (0, 0, width, height))
+        mask = (_interpolated if _is_coarse(scores.shape, info) else _nearest)(
+            scores, info, placement, options
+        )
         # bincount widens its input to 8 bytes a pixel, which is much for a large photograph.
         strips = (mask[top : top + _ROWS_AT_ONCE].ravel() for top in range(0, height, _ROWS_AT_ONCE))
         areas = np.sum([np.bincount(strip, minlength=count) for strip in strips], axis=0).tolist()
@@ -98,6 +100,66 @@ class Segmentation(Task):
             if area
         ]
         return {"size": [height, width], "classes": classes, "mask": masks.encoded(picture)}
+
+    def compare_answers(self, actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
+        if found := agreement.other_size(actual, expected):
+            return found
+        got, want = (np.asarray(masks.decoded(each["mask"]), np.uint16) for each in (actual, expected))
+        # A library may interpolate where `_nearest` does not, which moves an edge by a pixel of the input.
+        radius = math.ceil(max(got.shape) / min(info.recipe.size))
+        count, slack = int(max(got.max(), want.max())) + 1, agreement.slack(info)
+        areas = [np.bincount(mask.ravel(), minlength=count) / mask.size for mask in (got, want)]
+        worst = int(np.abs(areas[0] - areas[1]).argmax())
+        if (
+            abs(areas[0][worst] - areas[1][worst]) > _AREA_TOLERANCE * math.sqrt(slack)
+            or masks.share_off_edges(got, want, radius) > _OFF_EDGE_SHARE * slack
+        ):
+            return (
+                f"the masks differ in {np.mean(got != want):.1%} of the pixels, and class {worst} covers "
+                f"{areas[0][worst]:.1%} where {areas[1][worst]:.1%} is expected"
+            )
+        return agreement.other_names(actual["classes"], expected["classes"], info)
+
+
+def _is_coarse(shape: tuple[int, ...], info: ModelInfo) -> bool:
+    return math.prod(shape[-2:]) < math.prod(info.recipe.size)
+
+
+def _mask_type(scores: NDArray[Any]) -> type:
+    return np.uint8 if len(scores) <= _PALETTE_SIZE else np.uint16
+
+
+def _nearest(scores: NDArray[Any], info: ModelInfo, placement: Placement, options: Options) -> NDArray[Any]:
+    winners: NDArray[Any] = np.empty(scores.shape[1:], _mask_type(scores))
+    # In strips, because argmax copies its input.
+    step = max(1, _SCORES_AT_ONCE // scores[:, 0].size)
+    for top in range(0, len(winners), step):
+        options.check()
+        winners[top : top + step] = _winners(scores[:, top : top + step], info.probabilities)
+    height, width = placement.picture_size
+    return masks.in_picture(winners, placement, info.recipe.size, (0, 0, width, height))
+
+
+def _interpolated(
+    scores: NDArray[Any], info: ModelInfo, placement: Placement, options: Options
+) -> NDArray[Any]:
+    """The winners among bilinearly enlarged scores, as such models are trained and evaluated."""
+    size = placement.picture_size
+    rows, columns = (Axis.of(i, placement, info.recipe.size, scores.shape[1 + i], size[i]) for i in (0, 1))
+    down, across = rows.linear(), columns.linear()
+    mask: NDArray[Any] = np.zeros(size, _mask_type(scores))
+    seen = mask[rows.seen, columns.seen]
+    step = max(1, _SCORES_AT_ONCE // (len(scores) * max(size[1], scores.shape[2])))
+    for top in range(0, len(seen), step):
+        options.check()
+        strip = down.part(top, step).along(-2, scores)
+        left, right = _winners(strip, info.probabilities).take(across.cells, axis=1).transpose(1, 0, 2)
+        # A class that wins on both sides of a pixel wins between them, so only the edges need the work.
+        y, x = np.nonzero(left != right)
+        between = (strip[:, y, across.cells[:, x]] * across.weights[:, x]).sum(axis=1)
+        left[y, x] = _winners(between, info.probabilities)
+        seen[top : top + step] = left
+    return mask
 
 
 def _winners(scores: NDArray[Any], are_probabilities: bool) -> NDArray[Any]:
