@@ -1,6 +1,5 @@
 """Finds a way to write the model that verifies: a method, if need be a fixed batch size or another format."""
 
-import importlib.metadata
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 
 import torchcrate
-from torchcrate.builder import progress
+from torchcrate.builder import installed, progress
 from torchcrate.builder.errors import InputError, StepError, TorchcrateError
 from torchcrate.builder.export import formats
 from torchcrate.builder.export.formats.base import Written
@@ -107,12 +106,12 @@ def _write_and_verify(job: Job, method: str, draft: ModelFolder, probes: Probes)
     try:
         with progress.step(f"Writing {info.file} ({method})"):
             written = chosen.write(job, method, file)
-        requires = (*runtimes.for_format(name, info.runtime).packages, *written.requires)
+        requires = (*runtimes.for_format(name, info.runtime).packages, *written.requires, *info.requires)
         info = replace(
             info,
             tolerances=tolerances_for(job.settings.precision, fixed_tf32=written.fixed_tf32),
             versions=_versions({"torch", "numpy", "pillow", *chosen.packages, *requires}),
-            requires=(*requires, *draft.info.requires),
+            requires=requires,
         )
         folder = ModelFolder(draft.path, info)
         with progress.step("Comparing the file with the eager model"):
@@ -123,6 +122,6 @@ def _write_and_verify(job: Job, method: str, draft: ModelFolder, probes: Probes)
 
 
 def _versions(packages: set[str]) -> dict[str, str]:
-    versions = {name: importlib.metadata.version(name) for name in sorted(packages)}
+    versions = {name: version for name in sorted(packages) if (version := installed.version_of(name))}
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     return {"torchcrate": torchcrate.__version__, "python": python, **versions}

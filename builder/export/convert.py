@@ -19,6 +19,7 @@ from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import loading
 from torchcrate.builder.sources.loaded import Loaded
 from torchcrate.builder.sources.naming import model_name
+from torchcrate.preprocessing.decode import range_warning
 from torchcrate.preprocessing.errors import PictureError
 from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.checks import stored_answer
@@ -89,6 +90,8 @@ def write_folder(
     (path / _ANSWER_FILE).write_text(stored, encoding="utf-8")
     (path / INFO_FILE).write_text(folder.info.to_json(), encoding="utf-8")
     scores = ["The model's scores stay between 0 and 1, so they are taken as probabilities."] * probabilities
+    warning = range_warning(sample, loaded.recipe.white_level)
+    dim = [f"SAMPLE_IMAGE: {warning}"] if warning else []
     return {
         "device": verified.device,
         "device_name": verified.device_name,
@@ -98,7 +101,7 @@ def write_folder(
         "batch_sizes": sorted({len(probe.batch) for probe in probed.seeded}),
         "portable": saved.written.portable,
         "methods_failed": saved.methods_failed,
-        "notes": [*loaded.notes, *scores, *saved.notes],
+        "notes": [*loaded.notes, *dim, *scores, *saved.notes],
         "prediction": Predictor(folder.info).postprocess(verified.sample_row, prepared),
     }
 
@@ -118,12 +121,12 @@ def _draft_info(loaded: Loaded, settings: ModelSettings, name: str, suffix: str)
         task=loaded.task,
         recipe=loaded.recipe,
         labels=loaded.labels,
-        input=TensorSpec("input", "float32", (-1, 3, *size)),
+        input=TensorSpec("input", "float32", (-1, *loaded.recipe.shape)),
         outputs=(),
         weights=loaded.weights,
         tolerances={},
         versions={},
-        requires=(),
+        requires=loaded.recipe.requires,
         sample=f"sample{suffix}",
         expected="expected.npz",
         answer=_ANSWER_FILE,

@@ -47,7 +47,7 @@ def _working_memory(workload: Workload) -> int:
 
 def _budget(facts: ModelFacts) -> int:
     """The server's own bound on what requests hold."""
-    row_bytes = input_bytes(facts.recipe.size) + _output_bytes(facts)
+    row_bytes = input_bytes(facts.recipe.shape) + _output_bytes(facts)
     return Shares.of(Config(), facts.batch_size, row_bytes).total
 
 

@@ -77,7 +77,7 @@ def _size(value: object) -> tuple[int, int]:
 
 
 def _channels(value: object) -> tuple[float, float, float]:
-    remedy = "Give one number, or three (red, green, blue) such as 0.485,0.456,0.406."
+    remedy = "Give one number, or one for each of three channels, such as 0.485,0.456,0.406."
     parts = value if isinstance(value, tuple | list) else re.split(r"[,;\s]+", str(value).strip("[]() "))
     try:
         numbers = [float(part) for part in parts]

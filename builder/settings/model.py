@@ -1,8 +1,10 @@
 """Settings that decide what is in the model folder."""
 
-from typing import Annotated
+import math
+import re
+from typing import Annotated, get_args
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from torchcrate.builder.settings.fields import (
     PREFIXED,
@@ -16,7 +18,8 @@ from torchcrate.builder.settings.fields import (
     choice,
     whole,
 )
-from torchcrate.preprocessing.recipe import Fit, Interpolation
+from torchcrate.preprocessing import recipe
+from torchcrate.preprocessing.recipe import Fit, Interpolation, Resizer
 from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.folder import Precision, Target
 
@@ -29,20 +32,42 @@ def _positive(values: tuple[float, float, float]) -> tuple[float, float, float]:
     return values
 
 
-def _unit_scale(values: tuple[float, float, float]) -> tuple[float, float, float]:
-    if max(map(abs, values)) > 1:
-        scaled = ",".join(f"{value / 255:.4g}" for value in values)
+def _on_pixel_scale(values: tuple[float, float, float], others: ValidationInfo) -> tuple[float, float, float]:
+    largest = max(map(abs, values))
+    if largest > 255:
+        raise ValueError("Pixels run from 0 to 1, or to 255 with PIXEL_SCALE=255. Give MEAN on that scale.")
+    if largest > 1 and others.data.get("pixel_scale", 255) != 255:  # it is absent if it was refused itself
         raise ValueError(
-            f"Pixels run from 0 to 1 here. If yours run to 255, divide MEAN and STD by 255: MEAN={scaled}."
+            "Pixels run from 0 to 1 here. If yours run to 255, add PIXEL_SCALE=255 and give STD on that scale "
+            "too (STD=1 if training did not divide). If training read pictures as BGR, add CHANNELS=bgr."
         )
     return values
+
+
+def _colour(value: object) -> tuple[int, int, int]:
+    parts = value if isinstance(value, tuple | list) else re.split(r"[,;\s]+", str(value).strip("[]() "))
+    levels = [int(text) if re.fullmatch("[0-9]{1,3}", text) else 256 for text in map(str, parts)]
+    if len(levels) not in (1, 3) or max(levels) > 255:
+        raise ValueError("Give one whole number from 0 to 255, or three for red, green and blue.")
+    red, green, blue = levels * (3 // len(levels))
+    return red, green, blue
+
+
+def _level(value: object) -> float:
+    try:
+        level = float(str(value))
+    except ValueError:
+        level = 0
+    if not 1e-6 <= level < math.inf:
+        raise ValueError("Give a number above zero, such as 4095 for a 12-bit camera.")
+    return level
 
 
 class ModelSettings(Group):
     model: Line | None = Field(
         None,
-        description="A torchvision name, timm:NAME, file.py:factory, package.module:factory, "
-        "or a TorchScript file.",
+        description="A torchvision name, timm:NAME, hf:OWNER/REPO, file.py:factory, package.module:factory, "
+        "a save_pretrained folder, or a TorchScript, Ultralytics or pickled model file.",
     )
     name: Line | None = Field(
         None, description="The model's name in file and image names.", json_schema_extra=PREFIXED
@@ -78,18 +103,39 @@ class ModelSettings(Group):
         None,
         description=f"One of {', '.join(tasks.TASKS)}; by default judged from the outputs.",
     )
-    fit: Annotated[Fit, choice("crop", "stretch", "pad")] | None = Field(
-        None, description="How a picture is made to fit IMAGE_SIZE: crop, stretch or pad."
+    fit: Annotated[Fit, choice(*get_args(Fit))] | None = Field(
+        None, description="How a picture is made to fit IMAGE_SIZE: crop, stretch, pad or letterbox."
+    )
+    pad_color: Annotated[tuple[int, int, int], BeforeValidator(_colour)] | None = Field(
+        None,
+        description="The fill for pad and letterbox: red, green and blue from 0 to 255.",
+        json_schema_extra=PREFIXED,
     )
     resize: Size | None = Field(None, description="The short side before the centre crop.")
-    mean: Annotated[Channels, AfterValidator(_unit_scale)] | None = Field(
-        None, description="Subtracted from each channel, on a scale of 0 to 1."
+    channels: Annotated[recipe.Channels, choice(*get_args(recipe.Channels), gray="grey")] | None = Field(
+        None, description="rgb, bgr or grey. MEAN and STD are in that order.", json_schema_extra=PREFIXED
+    )
+    pixel_scale: Annotated[int, choice("1", "255")] | None = Field(
+        None, description="What white becomes before MEAN and STD: 1 or 255.", json_schema_extra=PREFIXED
+    )
+    white_level: Annotated[float, BeforeValidator(_level)] | None = Field(
+        None,
+        description="The stored value that is white in a picture deeper than 8 bits, such as 4095.",
+        json_schema_extra=PREFIXED,
+    )
+    mean: Annotated[Channels, AfterValidator(_on_pixel_scale)] | None = Field(
+        None, description="Subtracted from each channel, on PIXEL_SCALE's scale."
     )
     std: Annotated[Channels, AfterValidator(_positive)] | None = Field(
         None, description="Divides each channel."
     )
     interpolation: Annotated[Interpolation, choice("nearest", "bilinear", "bicubic", "lanczos")] | None = (
         Field(None, description="The resize filter.")
+    )
+    resizer: Annotated[Resizer, choice(*get_args(Resizer))] | None = Field(
+        None,
+        description="The library that resized in training: pillow, torchvision (tensors) or opencv.",
+        json_schema_extra=PREFIXED,
     )
     sample_image: ExistingFile | None = Field(None, description="The picture behind the proof.")
     method: Annotated[str, choice("auto", "script", "trace")] = Field(

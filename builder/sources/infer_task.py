@@ -18,7 +18,7 @@ def task_and_classes(
     draft: Draft, run: Runner, own_size: tuple[int, int], settings: ModelSettings
 ) -> tuple[str, int | None]:
     size, name = settings.image_size or own_size, settings.task or draft.task
-    if name and name == draft.task and not run.forward_args:
+    if name and name == draft.task and not run.forward_args and not settings.channels:
         if detectors.takes_list(draft.module) and tasks.named(name).has_classes:
             return name, detectors.class_count(draft.module)
         if draft.classes and size == own_size:
@@ -35,7 +35,7 @@ def task_and_classes(
         raise InputError(
             f"TASK={name} needs {task.expects}, and the model returns {shapes}.", f"Use TASK={fitting}."
         )
-    return name, task.class_count(outputs) or detectors.class_count(draft.module)
+    return name, task.class_count(outputs) or detectors.class_count(draft.module) or draft.classes
 
 
 def _guess(fitting: str, outputs: Outputs, draft: Draft, size: tuple[int, int]) -> str:

@@ -61,9 +61,11 @@ def from_module(module: nn.Module, settings: ModelSettings) -> Loaded:
 
 def _finished(draft: Draft, chosen: weights.WeightsSpec, settings: ModelSettings) -> Loaded:
     module = _for_inference(draft.module)
-    run = Runner(module, settings.forward_args or {})
-    run.check_arguments()
     own = draft.recipe or detectors.recipe_of(module) or recipes.IMAGENET
+    run = Runner(
+        module, settings.forward_args or {}, 1 if (settings.channels or own.channels) == "grey" else 3
+    )
+    run.check_arguments()
     size = settings.image_size or own.size
     if size != own.size:
         detectors.work_at(module, size)
@@ -75,6 +77,8 @@ def _finished(draft: Draft, chosen: weights.WeightsSpec, settings: ModelSettings
     recipe = recipes.overridden(own, settings)
     if not draft.is_certain and (assumption := recipes.assumption(recipe, settings)):
         draft.notes.append(assumption)
+    if warning := recipes.scale_warning(recipe):
+        draft.notes.append(warning)
     if isinstance(chosen, weights.Random):
         before = Snapshot(module)
         changed = enliven(run, recipe, is_detector=detectors.recipe_of(module) is not None)

@@ -22,6 +22,7 @@ _USUAL_SIDES = (224, 256, 384, 299, 512, 128, 96, 64, 32, 28)
 class Runner:
     module: nn.Module
     forward_args: Mapping[str, Any]
+    channels: int = 3
 
     def __call__(self, batch: Tensor) -> Any:
         """The outputs as the server reads them: tensors, in dicts and tuples."""
@@ -45,30 +46,37 @@ class Runner:
     def at(self, size: tuple[int, int], own_size: tuple[int, int]) -> Any:
         """The outputs for one picture. If the size is at fault, the error names one that works."""
         try:
-            return self(_noise(size))
+            return self(_noise(self.channels, size))
         except Exception as error:
             said = explain(error)
+            if self._takes(count := 1 if self.channels == 3 else 3, size):
+                raise InputError(
+                    f"The model takes {'one channel' if count == 1 else 'three channels'}: {said}",
+                    "Use CHANNELS=grey, with one value each for MEAN and STD."
+                    if count == 1
+                    else "Use CHANNELS=rgb or CHANNELS=bgr.",
+                ) from error
             for other in dict.fromkeys([own_size, *((side, side) for side in _USUAL_SIDES)]):
-                if other != size and self._takes(other):
+                if other != size and self._takes(self.channels, other):
                     raise InputError(
                         f"The model cannot take IMAGE_SIZE={size_text(size)}: {said}",
                         f"Use IMAGE_SIZE={size_text(other)}, which works.",
                     ) from error
             raise StepError(
-                f"The model's code failed on a batch of shape {[1, 3, *size]}: {said}",
-                "Its forward must take a batch of RGB pictures. Check IMAGE_SIZE and FORWARD_ARGS.",
+                f"The model's code failed on a batch of shape {[1, self.channels, *size]}: {said}",
+                "Its forward must take a batch of pictures. Check IMAGE_SIZE, CHANNELS and FORWARD_ARGS.",
             ) from error
 
-    def _takes(self, size: tuple[int, int]) -> bool:
+    def _takes(self, channels: int, size: tuple[int, int]) -> bool:
         try:
-            self(_noise(size))
+            self(_noise(channels, size))
         except Exception:
             return False
         return True
 
 
-def _noise(size: tuple[int, int]) -> Tensor:
-    return torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
+def _noise(channels: int, size: tuple[int, int]) -> Tensor:
+    return torch.rand(1, channels, *size, generator=torch.Generator().manual_seed(0))
 
 
 def tensors_in(outputs: Any) -> Iterator[Tensor]:

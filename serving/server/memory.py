@@ -13,8 +13,8 @@ VARYING_SIDE = 100
 _LEAST_FOR_TENSORS = 128 * MIB
 
 
-def input_bytes(size: tuple[int, int]) -> int:
-    return 3 * 4 * math.prod(size)
+def input_bytes(shape: tuple[int, int, int]) -> int:
+    return 4 * math.prod(shape)
 
 
 def output_bytes(info: ModelInfo) -> int:

@@ -28,7 +28,7 @@ class Service:
         self.name = config.served_name or info.name
         self.predictor = Predictor(info, config.limits)
         self.metrics = Metrics()
-        row_bytes = memory.input_bytes(info.recipe.size) + memory.output_bytes(info)
+        row_bytes = memory.input_bytes(info.recipe.shape) + memory.output_bytes(info)
         self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes)
         self.workers = Workers(threads, self.budget.scratch)
         self.batcher = Batcher(info.batch_size, self._observe_batch, config.inference_timeout)

@@ -17,6 +17,7 @@ from torchcrate.builder.errors import StepError
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels.cuda import index_default
 from torchcrate.builder.image.wheels.indexes import Indexes, Offer, Target, offers
+from torchcrate.builder.installed import version_of
 
 TORCH_PACKAGES = ("torch", "torchvision")
 # What torch asks for and runs a saved model without, unless the model folder says otherwise.
@@ -36,10 +37,7 @@ class Needs:
 
 
 def installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package).partition("+")[0]
-    except metadata.PackageNotFoundError:
-        return None
+    return (version := version_of(package)) and version.partition("+")[0]
 
 
 def path_of(wheel: Wheel | Offer) -> Path:
@@ -98,7 +96,7 @@ def _resolve(needs: Needs, refresh: bool) -> list[Offer]:
     # The versions that exported and verified the model are the best ones to serve it.
     installed = {
         canonicalize_name(found.name): found.version for found in metadata.distributions() if found.name
-    }
+    } | {name: version for name in needs.packages if (version := version_of(name))}
     every_pin = {
         name: f"{name}=={version}" for name, version in installed.items() if name not in TORCH_PACKAGES
     }

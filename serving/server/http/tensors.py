@@ -46,7 +46,7 @@ def datatype(dtype: str | np.dtype[Any]) -> str:
 
 
 def input_shape(info: ModelInfo) -> list[int]:
-    return [-1, 3, *info.recipe.size]
+    return [-1, *info.recipe.shape]
 
 
 def json_length(header: str | None, body: bytes) -> int:
