@@ -49,6 +49,6 @@ class Predictor:
         return [self.postprocess(*pair, options) for pair in zip(rows, batch, strict=True)]
 
     def draw(self, picture: bytes, answer: Answer) -> Image.Image:
-        canvas = Canvas(decode(picture, self._limits))
+        canvas = Canvas(decode(picture, self._limits, white_level=self.info.recipe.white_level))
         self.task.draw(canvas, answer)
         return canvas.picture
