@@ -21,6 +21,8 @@ class Layout:
 
 def lay_out(picture: tuple[int, int], recipe: Recipe) -> Layout:
     if recipe.fit == "pad":
+        if recipe.short_side:
+            return Layout(picture, _by_short_side(picture, recipe.short_side, recipe.size), (0, 0))
         return Layout(picture, _within(picture, recipe.size), (0, 0))
     scaled = _scaled(picture, recipe)
     top, left = (_centred(length, window, recipe) for length, window in zip(scaled, recipe.size, strict=True))
@@ -50,6 +52,15 @@ def _within(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]
     """Rounded as in Ultralytics' LetterBox."""
     scale = min(frame[0] / picture[0], frame[1] / picture[1])
     return max(1, round(picture[0] * scale)), max(1, round(picture[1] * scale))
+
+
+def _by_short_side(picture: tuple[int, int], most: int, frame: tuple[int, int]) -> tuple[int, int]:
+    """Rounded as in transformers' DETR processor, which leaves a picture alone if its shorter side fits."""
+    short, long = sorted(picture)
+    exact = min(most, frame[0] * short / picture[0], frame[1] * short / picture[1])
+    sides = (short, long) if round(exact) == short else (max(1, round(exact)), int(exact * long / short))
+    height, width = sides if picture[0] <= picture[1] else sides[::-1]
+    return min(height, frame[0]), min(width, frame[1])
 
 
 def _centred(length: int, window: int, recipe: Recipe) -> int:

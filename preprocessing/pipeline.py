@@ -56,7 +56,10 @@ def prepare(
     if recipe.channels == "grey":
         picture = picture.convert("L")
     layout = lay_out((picture.height, picture.width), recipe)
-    return Prepared(_normalised(_fitted(picture, layout, recipe, exact), recipe), layout.placement)
+    array = _normalised(_fitted(picture, layout, recipe, exact), recipe)
+    if recipe.pad_color is None:
+        _zero_padding(array, layout)
+    return Prepared(array, layout.placement)
 
 
 def _fitting_bytes(layout: Layout, recipe: Recipe) -> int:
@@ -69,9 +72,15 @@ def _fitting_bytes(layout: Layout, recipe: Recipe) -> int:
 def _fitted(picture: Image.Image, layout: Layout, recipe: Recipe, exact: bool) -> Image.Image:
     scaled = resized(picture, layout.scaled[::-1], recipe.interpolation, exact, recipe.resizer)
     fill = recipe.pad_color if recipe.fit in ("pad", "letterbox") else (0, 0, 0)
-    canvas = Image.new("RGB", recipe.size[::-1], fill)
+    canvas = Image.new("RGB", recipe.size[::-1], fill or 0)
     canvas.paste(scaled, layout.offset[::-1])
     return canvas.convert("L") if recipe.channels == "grey" else canvas
+
+
+def _zero_padding(array: NDArray[np.float32], layout: Layout) -> None:
+    (top, left), (height, width) = layout.offset, layout.scaled
+    array[:, : max(top, 0)] = array[:, top + height :] = 0
+    array[:, :, : max(left, 0)] = array[:, :, left + width :] = 0
 
 
 def _normalised(picture: Image.Image, recipe: Recipe) -> NDArray[np.float32]:

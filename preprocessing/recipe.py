@@ -28,10 +28,12 @@ class Recipe:
     fit: Fit = "crop"
     channels: Channels = "rgb"
     pixel_scale: int = 1  # what white becomes before `mean` and `std`: 1 or 255
-    pad_color: tuple[int, int, int] = (0, 0, 0)  # red, green and blue in 0..255, whatever `channels` is
+    # Red, green and blue in 0..255, whatever `channels` is. None fills with zeros after normalising.
+    pad_color: tuple[int, int, int] | None = (0, 0, 0)
     resizer: Resizer = "pillow"
     white_level: float | None = None  # the stored value that is white in a picture deeper than 8 bits
     rounding: Rounding = "torchvision"  # whose arithmetic gives the scaled size and the centre
+    short_side: int | None = None  # `pad` scales the picture's shorter side to no more than this
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -14,6 +14,10 @@ SOURCES = (
     "torchcrate.builder.sources.from_torchvision:Torchvision",
     "torchcrate.builder.sources.from_timm:Timm",
     "torchcrate.builder.sources.from_factory:Factory",
+    "torchcrate.builder.sources.from_transformers:Transformers",
+    "torchcrate.builder.sources.from_ultralytics:UltralyticsCheckpoint",
+    "torchcrate.builder.sources.from_ultralytics:UltralyticsScript",
+    "torchcrate.builder.sources.from_pickle:PickledModule",
     "torchcrate.builder.sources.from_torchscript:TorchScriptFile",
 )
 _FILE_SUFFIXES = (".pt", ".pth", ".ts", ".py", ".ckpt")
@@ -42,7 +46,8 @@ def identify(settings: ModelSettings, revisions: Revisions) -> dict[str, object]
     """Refuse what cannot load, and give the source, weights and labels by content, for a cache key."""
     source = source_of(settings)
     chosen = source.weights(settings)
-    if settings.checkpoint_key and not isinstance(weights.parse(settings), weights.File | weights.Hub):
+    is_stored = isinstance(chosen, weights.File) or isinstance(weights.parse(settings), weights.Hub)
+    if settings.checkpoint_key and not is_stored:
         raise InputError("CHECKPOINT_KEY is set, and CHECKPOINT is not.", "Set both, or neither.")
     source.check(settings)
     if settings.image_size:

@@ -36,7 +36,7 @@ def commit_of(repo: str, revision: str | None, pinned: Mapping[str, str]) -> str
     if pin and commit != pin:
         raise InputError(
             f"The lock file pins {repo} to {pin[:12]}, and its revision {revision} is {commit[:12]}.",
-            "Run `torchcrate lock --refresh` with these settings, or leave the revision out of WEIGHTS.",
+            "Run `torchcrate lock --refresh` with these settings, or leave the revision out.",
         )
     return commit
 
@@ -71,23 +71,45 @@ def generation() -> str:
 
 def fetch(repo: str, commit: str, sha256: str | None = None) -> Snapshot:
     """Download what is not yet in Hugging Face's cache. `sha256` pins the weights file."""
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
     with _explained(repo):
         name, weights = _weights_file(repo, commit)
-        sha256 = sha256 or _published_sha256(repo, commit, name)
-        if not _intact(weights, sha256):
-            progress.warn("%s of %s is damaged; downloading it again.", name, repo)
-            weights = _download(repo, commit, name, again=True)
-            if not _intact(weights, sha256):
-                raise StepError(
-                    f"{name} of {repo} does not have the expected SHA-256.",
-                    "Check HF_ENDPOINT and any proxy, or give other WEIGHTS or a CHECKPOINT.",
-                )
+        weights = _verified(repo, commit, name, weights, sha256)
         config = _config(repo, commit)
-        card = _optional(repo, commit, "README.md")
-    return Snapshot(f"hf:{repo}@{commit}", weights, config, _licence(card) if card else None)
+    return Snapshot(f"hf:{repo}@{commit}", weights, config, licence_of(repo, commit))
+
+
+def file(repo: str, commit: str, name: str) -> Path | None:
+    """One file, in the commit's folder in Hugging Face's cache. None if the repository lacks it."""
+    with _explained(repo):
+        path = _optional(repo, commit, name)
+        return _verified(repo, commit, name, path) if path and name.endswith(_WEIGHTS_SUFFIXES) else path
+
+
+def file_names(repo: str, commit: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    key = cache.key_of(repo, commit)
+    with _explained(repo):
+        names: list[str] = cache.recall("hub-files", key) or list_repo_files(repo, revision=commit)
+    cache.remember("hub-files", key, names)
+    return names
+
+
+def licence_of(repo: str, commit: str) -> str | None:
+    return _licence(card) if (card := file(repo, commit, "README.md")) else None
+
+
+def _verified(repo: str, commit: str, name: str, path: Path, sha256: str | None = None) -> Path:
+    sha256 = sha256 or _published_sha256(repo, commit, name)
+    if not _intact(path, sha256):
+        progress.warn("%s of %s is damaged; downloading it again.", name, repo)
+        path = _download(repo, commit, name, again=True)
+        if not _intact(path, sha256):
+            raise StepError(
+                f"{name} of {repo} does not have the expected SHA-256.",
+                "Check HF_ENDPOINT and any proxy, or give other WEIGHTS or a CHECKPOINT.",
+            )
+    return path
 
 
 def _licence(card: Path) -> str | None:
@@ -103,15 +125,10 @@ def _licence(card: Path) -> str | None:
 
 
 def _weights_file(repo: str, commit: str) -> tuple[str, Path]:
-    from huggingface_hub import list_repo_files
-
     for name in _USUAL_FILES:
         if path := _optional(repo, commit, name):
             return name, path
-    key = cache.key_of(repo, commit)
-    files = cache.recall("hub-files", key) or list_repo_files(repo, revision=commit)
-    cache.remember("hub-files", key, files)
-    names = [name for name in files if name.endswith(_WEIGHTS_SUFFIXES)]
+    names = [name for name in file_names(repo, commit) if name.endswith(_WEIGHTS_SUFFIXES)]
     if len(names) != 1:
         raise InputError(
             f"{repo} has no model.safetensors, and {len(names)} other weights files: {', '.join(names[:5])}",
@@ -149,7 +166,9 @@ def _optional(repo: str, commit: str, name: str) -> Path | None:
 
 def _download(repo: str, commit: str, name: str, again: bool = False) -> Path:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()
     if not name.endswith(_WEIGHTS_SUFFIXES):
         return Path(hf_hub_download(repo, name, revision=commit, force_download=again))
     with progress.step(f"Downloading {name} of {repo}"):
@@ -204,7 +223,7 @@ def _explained(repo: str) -> Iterator[None]:
         missing = "revision of" if isinstance(error, errors.RevisionNotFoundError) else "repository as"
         raise InputError(
             f"Hugging Face has no such {missing} {repo}, or does not let you read it.",
-            "Check WEIGHTS. For a private or gated repository, set HF_TOKEN.",
+            "Check WEIGHTS or MODEL. For a private or gated repository, set HF_TOKEN.",
         ) from error
     # Each major version of huggingface_hub lets another HTTP library's errors through.
     except Exception as error:

@@ -68,15 +68,19 @@ def parse(settings: ModelSettings) -> WeightsSpec | None:
     if is_none:
         return Random()
     if text and text.lower().startswith("hf:"):
-        if not (match := _HUB.fullmatch(text)) or re.search(r"\.\.|--", text):
-            raise InputError(
-                f"WEIGHTS={text!r} names no Hugging Face repository.",
-                "Give hf:OWNER/REPO or hf:OWNER/REPO@REVISION, such as hf:timm/resnet50.a1_in1k.",
-            )
-        return Hub(match["repo"], match["revision"])
+        return on_hub(text, "WEIGHTS", "hf:timm/resnet50.a1_in1k")
     if text and existing_file(text):
         raise InputError(f"WEIGHTS={text!r} is a file.", f"Give your own weights as CHECKPOINT={text}.")
     return None
+
+
+def on_hub(text: str, setting: str, example: str) -> Hub:
+    if not (match := _HUB.fullmatch(text)) or re.search(r"\.\.|--", text):
+        raise InputError(
+            f"{setting}={text!r} names no Hugging Face repository.",
+            f"Give hf:OWNER/REPO or hf:OWNER/REPO@REVISION, such as {example}.",
+        )
+    return Hub(match["repo"], match["revision"])
 
 
 def own(settings: ModelSettings, hint: str = "") -> Own:
