@@ -15,6 +15,7 @@ TF32_TOLERANCE = 1e-2  # the largest relative error on a GPU that may use TF32
 Task = str  # a name in `tasks.TASKS`
 Precision = Literal["fp32", "fp16", "bf16"]
 Target = Literal["gpu", "cpu"]
+Basis = Literal["checked", "given", "assumed"]  # against the model's library, by the user, or by torchcrate
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class ModelInfo:
     answer: str | None = None  # the file with the sample's final answer; format version 1 has none
     runtime: str | None = None  # None for the format's usual one
     fixed_batch: bool = False  # the file takes exactly `batch_size` pictures
+    provenance: dict[str, Basis] | None = None  # of "recipe", "task" and any "labels"; None if not recorded
+    library: str | None = None  # the one whose answers the file was compared with
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION, **asdict(self)}

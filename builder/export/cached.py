@@ -47,7 +47,7 @@ def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> 
         with progress.step(f"Exporting {name}"):
             return dict(worker.call("torchcrate.builder.export.convert:from_settings", *arguments))
 
-    if settings.allow_pickle or sources.source_of(settings).runs_user_code:
+    if settings.allow_pickle or settings.trust_remote_code or sources.source_of(settings).runs_user_code:
         return _stored_by_content(write)
     # Files count by their content, which `identity` and `digest` hold.
     plain = {key: value for key, value in settings if key != "model" and not isinstance(value, Path | None)}

@@ -12,7 +12,7 @@ import torch
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.export import attempts, formats, reference_outputs
+from torchcrate.builder.export import attempts, formats, library_answers, proof, reference_outputs
 from torchcrate.builder.export.job import Job
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
@@ -76,6 +76,7 @@ def write_folder(
             device = runtimes.choose_device(Torch(), "auto", settings.device)
             probed = reference_outputs.record(loaded, prepared.array, settings.batch_size, device)
             probabilities = reference_outputs.gives_probabilities(loaded, probed)
+        answers = library_answers.record(loaded, info, sample)
         expected = probed.sample.expected[0]
         job = Job(loaded, settings, torch.from_numpy(probed.pictures[:2].copy()), tuple(expected))
         if settings.precision != "fp32":
@@ -83,7 +84,11 @@ def write_folder(
         cache.require_space(path, job.weight_bytes, "the model file")
         draft = replace(info, outputs=_signature(probed, loaded), probabilities=probabilities)
         saved = attempts.save(job, ModelFolder(path, draft), probed)
-    folder, verified = saved.folder, saved.verified
+        verified = saved.verified
+        proved = proof.prove(saved.folder.info, verified.model, loaded.origins, answers)
+    folder = ModelFolder(
+        path, replace(saved.folder.info, provenance=proved.provenance, library=proved.library)
+    )
     folder.sample_file.write_bytes(sample)
     _save_row(expected, folder.expected_file)
     stored = stored_answer.text_of(folder.info, expected, prepared)
@@ -101,7 +106,9 @@ def write_folder(
         "batch_sizes": sorted({len(probe.batch) for probe in probed.seeded}),
         "portable": saved.written.portable,
         "methods_failed": saved.methods_failed,
-        "notes": [*loaded.notes, *dim, *scores, *saved.notes],
+        "provenance": proved.provenance,
+        "library": proved.report,
+        "notes": [*loaded.notes, *dim, *scores, *saved.notes, *proved.notes],
         "prediction": Predictor(folder.info).postprocess(verified.sample_row, prepared),
     }
 

@@ -26,6 +26,7 @@ class Verified:
     tolerance: float
     tensors: int
     sample_row: Row
+    model: Model
 
 
 def verify(folder: ModelFolder, eager: torch.nn.Module, probes: Probes) -> Verified:
@@ -38,9 +39,8 @@ def verify(folder: ModelFolder, eager: torch.nn.Module, probes: Probes) -> Verif
         ) from failure
     tensors = compare_tensors(folder, model, eager)
     error, row = compare_outputs(folder.info, model, probes)
-    return Verified(
-        model.device, model.device_name, error, folder.info.tolerances[model.device], tensors, row
-    )
+    tolerance = folder.info.tolerances[model.device]
+    return Verified(model.device, model.device_name, error, tolerance, tensors, row, model)
 
 
 def compare_tensors(folder: ModelFolder, model: Model, eager: torch.nn.Module) -> int:

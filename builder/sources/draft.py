@@ -1,11 +1,13 @@
 """What a source knows of its model, before the user's settings have their say."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from torchcrate.builder.sources import recipes
 from torchcrate.builder.sources.library import Library
+from torchcrate.builder.sources.stated.statements import Stated
 from torchcrate.preprocessing.recipe import Recipe
 
 
@@ -28,6 +30,10 @@ class Draft:
     # A name that may hint at the task, such as the factory's.
     hint: str = ""
     library: Library | None = None
+    # What a checkpoint or config says of the recipe and task, as values of the settings of these names.
+    stated: dict[str, Any] = field(default_factory=dict)
+    # Everything that came with stored weights, from which `stated` is filled.
+    statements: Stated | None = None
     notes: list[str] = field(default_factory=list)
 
 

@@ -8,7 +8,19 @@ from torch import nn
 
 from torchcrate.builder.sources.library import Library
 from torchcrate.preprocessing.recipe import Recipe
-from torchcrate.serving.folder import Weights
+from torchcrate.serving.folder import Basis, Weights
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Where the recipe, task and labels came from."""
+
+    # Of "recipe", "task" and "labels", before any comparison with the library.
+    provenance: Mapping[str, Basis] = field(default_factory=dict)
+    # Those parts, and "model", that depart from the source's own on purpose, with the settings that say so.
+    changed_by: Mapping[str, str] = field(default_factory=dict)
+    # False where the library knows only the architecture, so agreeing with it says nothing of training.
+    is_certain: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,3 +43,4 @@ class Loaded:
     takes_list: bool = False
     notes: tuple[str, ...] = ()
     library: Library | None = None
+    origins: Origins = field(default_factory=Origins)

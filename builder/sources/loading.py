@@ -15,6 +15,7 @@ from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import (
     detectors,
     infer_task,
+    origins,
     recipes,
     source_of,
     state_dict,
@@ -22,11 +23,12 @@ from torchcrate.builder.sources import (
     weights,
 )
 from torchcrate.builder.sources.draft import Draft, of_module
-from torchcrate.builder.sources.labels import read_labels
+from torchcrate.builder.sources.labels.order import Classes, names_for
 from torchcrate.builder.sources.loaded import Loaded
 from torchcrate.builder.sources.random_weights import enliven
 from torchcrate.builder.sources.runner import Runner
 from torchcrate.builder.sources.snapshot import Snapshot, name_of, undone
+from torchcrate.builder.sources.stated.settings import stated_settings
 from torchcrate.builder.sources.stored import read_stored
 from torchcrate.serving import tasks
 from torchcrate.serving.folder import Weights
@@ -61,7 +63,9 @@ def from_module(module: nn.Module, settings: ModelSettings) -> Loaded:
 
 def _finished(draft: Draft, chosen: weights.WeightsSpec, settings: ModelSettings) -> Loaded:
     module = _for_inference(draft.module)
-    own = draft.recipe or detectors.recipe_of(module) or recipes.IMAGENET
+    draft.stated = stated_settings(draft, settings) | draft.stated
+    settings = origins.with_stated(settings, draft)
+    own = sources_own = draft.recipe or detectors.recipe_of(module) or recipes.IMAGENET
     run = Runner(
         module, settings.forward_args or {}, 1 if (settings.channels or own.channels) == "grey" else 3
     )
@@ -87,16 +91,18 @@ def _finished(draft: Draft, chosen: weights.WeightsSpec, settings: ModelSettings
         if changed or draft.source == "none":
             draft.source = "none"
             draft.notes.append("The weights are random: the predictions mean nothing.")
+    labels = _labels(draft, tasks.named(task), classes, settings)
     return Loaded(
         module=module,
         task=task,
         recipe=recipe,
-        labels=_labels(draft, tasks.named(task), classes, settings),
+        labels=labels,
         weights=Weights(draft.source, state_dict.digest(module.state_dict()), draft.licence),
         forward_args=run.forward_args,
         takes_list=detectors.takes_list(module),
         notes=tuple(draft.notes),
         library=draft.library,
+        origins=origins.of(draft, settings, sources_own, recipe, task, labels),
     )
 
 
@@ -118,15 +124,17 @@ def _for_inference(module: nn.Module) -> nn.Module:
 
 
 def _labels(draft: Draft, task: Task, classes: int | None, settings: ModelSettings) -> tuple[str, ...] | None:
-    given = read_labels(settings.labels) if settings.labels else None
     if not task.has_classes:
-        if given:
+        if settings.labels:
             raise InputError(
                 "LABELS is set, and this model's outputs are not read as classes.",
                 "Leave LABELS out, or check TASK.",
             )
         return None
-    if given:
+    if settings.labels:
+        trained = draft.labels if draft.has_own_labels and draft.statements else None
+        known = Classes(classes, task.has_background, detectors.takes_list(draft.module), trained)
+        given = names_for(settings.labels, known, draft.notes)
         if classes is not None and len(given) != classes:
             lacks_background = task.has_background and len(given) == classes - 1
             raise InputError(
@@ -136,6 +144,7 @@ def _labels(draft: Draft, task: Task, classes: int | None, settings: ModelSettin
                 if lacks_background
                 else "Give one name for each of the model's outputs, in their order, and nothing else.",
             )
+        origins.refuse_other_order(given, draft, settings)
         return given
     if draft.labels is None or classes not in (None, len(draft.labels)):
         draft.notes.append("The classes have no names; give them with LABELS.")
