@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from torchcrate.builder.cli.provenance import describe_provenance
 from torchcrate.builder.cli.summary import describe_recipe
 from torchcrate.builder.errors import InputError
+from torchcrate.builder.export.accuracy import describe as describe_accuracy
 from torchcrate.builder.image import metadata
 from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.progress import human_size
@@ -64,6 +66,7 @@ def _model(model: ModelFacts) -> Iterator[Row]:
     yield "Input", f"{size_text(recipe.size)} pixels, batches of up to {model.batch_size}"
     mean, std = (",".join(f"{value:g}" for value in values) for values in (recipe.mean, recipe.std))
     yield "Recipe", f"{describe_recipe(recipe)}, mean {mean}, std {std}"
+    yield "Proof", describe_provenance(model.provenance, model.library)
 
 
 def _runtime(found: Inspection, model: ModelFacts) -> Iterator[Row]:
@@ -92,7 +95,7 @@ def _checks(found: Inspection) -> Iterator[Row]:
         yield "Export check", f"matches the eager model on {export['device']}{margin}"
     if accuracy := report.get("accuracy"):
         least = "" if accuracy["minimum"] is None else f", at least {accuracy['minimum']:.1%} required"
-        yield "Accuracy", f"{accuracy['accuracy']:.1%} ({accuracy['correct']} of {accuracy['total']}){least}"
+        yield "Accuracy", describe_accuracy(accuracy) + least
     if smoke := found.smoke:
         device = f"{smoke.device} ({smoke.device_name})" if smoke.device_name else smoke.device
         verdict = "passed" if smoke.passed else "FAILED"

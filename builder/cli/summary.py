@@ -1,8 +1,8 @@
 """The tables that end an export, a build and a smoke test."""
 
-from typing import Any
-
+from torchcrate.builder.cli.provenance import describe_provenance
 from torchcrate.builder.export import out_dir
+from torchcrate.builder.export.accuracy import describe as describe_accuracy
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.image import metadata
 from torchcrate.builder.image.types import Image, SmokeResult
@@ -11,6 +11,7 @@ from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.workflows.report import next_command
 from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.serving.tasks.summary import describe as describe_prediction
 
 Rows = list[tuple[str, str]]
 
@@ -18,18 +19,13 @@ Rows = list[tuple[str, str]]
 def describe_recipe(recipe: Recipe) -> str:
     scale = f"{'resize' if recipe.fit == 'crop' else recipe.fit} {size_text(recipe.resize)}"
     crop = f", crop {size_text(recipe.size)}" if recipe.fit == "crop" or recipe.resize != recipe.size else ""
-    return f"{scale}{crop}, {recipe.interpolation}"
-
-
-def describe_prediction(prediction: dict[str, Any] | None) -> str:
-    """The best few of a classifier's or detector's answers, or a segmenter's largest classes."""
-    for items in (prediction or {}).values():
-        if isinstance(items, list) and items and isinstance(items[0], dict) and "index" in items[0]:
-            return ", ".join(
-                f"{item.get('label') or item['index']}" + (f" {item['score']:.4f}" if "score" in item else "")
-                for item in items[:3]
-            )
-    return "no classes"
+    unusual = {
+        recipe.channels: recipe.channels != "rgb",
+        f"pixels to {recipe.pixel_scale}": recipe.pixel_scale != 1,
+        f"resized by {recipe.resizer}": recipe.resizer != "pillow",
+        f"white at {recipe.white_level or 0:g}": recipe.white_level is not None,
+    }
+    return ", ".join([f"{scale}{crop}", recipe.interpolation, *filter(unusual.get, unusual)])
 
 
 def smoke_rows(result: SmokeResult) -> Rows:
@@ -56,9 +52,10 @@ def _model_rows(settings: Settings, export: Export) -> Rows:
         ("weights", info.weights.source + licence),
         ("recipe", describe_recipe(info.recipe)),
         ("export", f"verified on {checks['device']}: relative error {checks['error']:.1e} against eager"),
+        ("proof", describe_provenance(info.provenance, info.library)),
     ]
     if accuracy := checks.get("accuracy"):
-        rows.append(("accuracy", f"{accuracy['accuracy']:.1%}"))
+        rows.append(("accuracy", describe_accuracy(accuracy)))
     return rows
 
 

@@ -11,7 +11,7 @@ MEDIA_TYPE = "application/vnd.torchcrate.verification.v1+json"
 
 # The rest of the export's report may hold timings, and paths on the builder's machine.
 _EXPORT_FIELDS = ("device", "error", "tolerance", "prediction")
-_ACCURACY_FIELDS = ("accuracy", "correct", "total", "minimum")
+_ACCURACY_FIELDS = ("metric", "accuracy", "correct", "total", "minimum")
 
 
 def report(image: Image, digest: str) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def report(image: Image, digest: str) -> dict[str, Any]:
         "method": info.method,
         "weights": asdict(info.weights),
         "export": {name: checks.get(name) for name in _EXPORT_FIELDS},
-        "accuracy": {name: accuracy[name] for name in _ACCURACY_FIELDS} if accuracy else None,
+        "accuracy": {name: accuracy.get(name) for name in _ACCURACY_FIELDS} if accuracy else None,
         "smoke": asdict(image.smoke),
     }
 

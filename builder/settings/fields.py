@@ -119,12 +119,6 @@ def _file(value: object) -> Path:
     return path
 
 
-def _folder(value: object) -> Path:
-    if not (path := _path(value)).is_dir():
-        raise ValueError(f"There is no such folder (looked for {path.absolute()}). Check the path.")
-    return path
-
-
 def size_text(size: tuple[int, int]) -> str:
     return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 
@@ -135,5 +129,4 @@ Channels = Annotated[tuple[float, float, float], BeforeValidator(_channels)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 AnyPath = Annotated[Path, BeforeValidator(_path)]
 ExistingFile = Annotated[Path, BeforeValidator(_file)]
-ExistingFolder = Annotated[Path, BeforeValidator(_folder)]
 Line = Annotated[str, matching(r"[^\x00-\x1f\x7f]+", "Give one line of text.")]

@@ -6,7 +6,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from torchcrate.builder.settings.fields import ExistingFolder, Group
+from torchcrate.builder.settings.fields import AnyPath, Group
+
+_LABEL_FILES = (".json", ".yaml", ".yml", ".csv")
 
 
 def _share(value: object) -> float:
@@ -20,16 +22,29 @@ def _share(value: object) -> float:
     return share
 
 
-def _with_subfolders(folder: Path) -> Path:
-    if not any(child.is_dir() for child in folder.glob("[!.]*")):
-        raise ValueError("It has no subfolders. Put each class's pictures in a subfolder with its name.")
-    return folder
+def _with_labels(path: Path) -> Path:
+    """Catches the plainest mistakes before the export. The task's metric reads the labels after it."""
+    if not path.exists():
+        raise ValueError(f"There is no such folder or file (looked for {path.absolute()}). Check the path.")
+    if not path.is_dir() and not path.name.lower().endswith(_LABEL_FILES):
+        raise ValueError("Give a folder, a COCO JSON file, a YOLO data.yaml or a CSV file.")
+    # Pictures in a folder called `images` may have YOLO labels in one called `labels`.
+    if path.is_dir() and "images" not in path.absolute().parts[-2:]:
+        endings = (*_LABEL_FILES, ".txt", "_mask.png")
+        if not any(child.is_dir() or child.name.lower().endswith(endings) for child in path.glob("[!.]*")):
+            raise ValueError(
+                "It has no subfolders and no label files. "
+                "For a classifier, put each class's pictures in a subfolder with its name."
+            )
+    return path
 
 
 class GateSettings(Group):
     # pydantic's models have a method called `validate`.
-    validate_folder: Annotated[ExistingFolder, AfterValidator(_with_subfolders)] | None = Field(
-        None, alias="validate", description="Pictures to measure accuracy on, one subfolder a class."
+    validate_folder: Annotated[AnyPath, AfterValidator(_with_labels)] | None = Field(
+        None,
+        alias="validate",
+        description="Labelled pictures to measure accuracy on: a folder, COCO JSON or data.yaml.",
     )
     min_accuracy: Annotated[float, BeforeValidator(_share)] | None = Field(
         None, description="Such as 0.9 or 90%. Below it nothing is tagged or pushed."

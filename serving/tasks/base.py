@@ -129,3 +129,8 @@ def scores_in(outputs: Outputs) -> NDArray[Any] | None:
 
 def scores_of(row: Row, info: ModelInfo) -> NDArray[Any]:
     return row[scores_name([spec.name for spec in info.outputs])]
+
+
+def scores_shape(info: ModelInfo) -> tuple[int, ...]:
+    shapes = {spec.name: spec.shape for spec in info.outputs}
+    return shapes[scores_name(list(shapes))]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.export import accuracy
+from torchcrate.builder.export.accuracy.names import folder_indices
 from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.settings.resolve import GROUPS, from_keywords, resolve
 from torchcrate.builder.sources.checkpoint.read import read_checkpoint
@@ -114,16 +114,13 @@ def test_a_checkpoint_that_repeats_its_containers(tmp_path):
 
 
 def test_matching_folders_to_classes_takes_linear_time(tmp_path):
-    class Info:
-        labels = ()
-
     def calls(count):
-        Info.labels = tuple(f"class {index}" for index in range(count))
+        labels = tuple(f"class {index}" for index in range(count))
         folders = [f"Class_{index}" for index in reversed(range(count))]
         events = []
         sys.setprofile(lambda *_: events.append(None))
         try:
-            indices = accuracy._class_indices(folders, Info, tmp_path)
+            indices = folder_indices(folders, labels, count, tmp_path)
         finally:
             sys.setprofile(None)
         assert indices == {name: int(name[6:]) for name in folders}

@@ -99,7 +99,7 @@ def test_the_export_decides_whether_scores_are_probabilities(classes, last, prob
 
 def test_what_cannot_be_measured(exported, pictures):
     export, settings = exported(), GateSettings(validate=pictures)
-    assert "measures classifiers" in refusal(gate, exported(labels=None, task="raw"), settings)
+    assert "its task, raw, has no accuracy metric" in refusal(gate, exported(labels=None, task="raw"), settings)
     (pictures / "green" / "broken.png").write_text("no picture")
     assert "broken.png" in refusal(gate, export, settings)
     (pictures / "green").rename(pictures / "gren")

@@ -1,0 +1,32 @@
+"""An answer in a few words. It goes by the answer's keys, because a smoke test's result names no task."""
+
+import math
+from typing import Any
+
+_SHOWN = 3
+
+
+def describe(answer: dict[str, Any] | None) -> str:
+    """The best few classes or detections, a segmenter's largest classes, or else the answer's size."""
+    answer = answer or {}
+    for items in answer.values():
+        if isinstance(items, list) and items and isinstance(items[0], dict) and "index" in items[0]:
+            return ", ".join(
+                f"{item.get('label') or item['index']}" + (f" {item['score']:.4f}" if "score" in item else "")
+                for item in items[:_SHOWN]
+            )
+    if vector := answer.get("embedding"):
+        return f"a vector of {len(vector)} values, with a length of {math.hypot(*vector):.4g}"
+    return _picture(answer) if "png" in answer else "no classes"
+
+
+def _picture(answer: dict[str, Any]) -> str:
+    size, native = ("{1}x{0}".format(*answer[key]) for key in ("size", "native_size"))
+    parts = [f"a {size} {'grey' if 'range' in answer else 'colour'} picture"]
+    if native != size:
+        parts.append(f"resized from the model's {native}")
+    if "range" in answer:
+        parts.append("with values from {:.4g} to {:.4g}".format(*answer["range"]))
+    if answer.get("clipped"):
+        parts.append(f"with {answer['clipped']:.1%} of its values clipped")
+    return ", ".join(parts)
