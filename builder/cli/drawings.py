@@ -35,6 +35,9 @@ def targets(draw: Path, pictures: Sequence[Path], folder: ModelFolder) -> dict[P
 
 def save(drawing: Image.Image, target: Path) -> None:
     notes = PngImagePlugin.PngInfo()
+    for key, value in drawing.info.items():  # such as the range of a depth map's values
+        if isinstance(key, str) and isinstance(value, str):
+            notes.add_text(key, value)
     notes.add_text(_MARK, _hash(drawing))
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")

@@ -17,6 +17,7 @@ class Canvas:
 
     def __init__(self, picture: Image.Image) -> None:
         self.picture = picture
+        picture.info = {}  # what a task puts here is saved with the drawing
         self._pen = ImageDraw.Draw(picture)
         self._stroke = max(2, max(picture.size) // 400)
         self._font = ImageFont.load_default(6 * self._stroke)

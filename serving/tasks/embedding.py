@@ -48,8 +48,7 @@ class Embedding(Task):
 
 
 def _vector_name(outputs: Outputs) -> str | None:
-    """The output with a usual name, the only output, or the only vector. The batch dimension may be gone."""
+    """The output with a usual name, or else the only vector. Tokens and feature maps are no vectors."""
     found = [name for name in _NAMES if name in outputs][:1] or list(outputs)
-    if len(found) > 1:
-        found = [name for name in found if outputs[name].squeeze().ndim == 1]
+    found = [name for name in found if outputs[name].squeeze().ndim == 1]
     return found[0] if len(found) == 1 else None

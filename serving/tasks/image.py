@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
 from torchcrate.preprocessing.errors import LimitError
-from torchcrate.preprocessing.recipe import Fit, Placement, Recipe
+from torchcrate.preprocessing.recipe import Fit, Placement
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.tasks import agreement, masks
@@ -46,7 +46,7 @@ class ImageToImage(Task):
         return values.ndim == 3 or (values.ndim == 4 and values.shape[1] in (1, 3))
 
     def answer_bytes(self, row: Row, info: ModelInfo, placement: Placement) -> int:
-        size = _answer_size(scores_of(row, info), info.recipe, placement)
+        size = _answer_size(scores_of(row, info), info, placement)
         return _BYTES_PER_PIXEL * max(math.prod(size), _VALUES_AT_ONCE)
 
     def assumed_planes(self, classes: int | None) -> int:
@@ -55,7 +55,7 @@ class ImageToImage(Task):
     def answer(self, row: Row, info: ModelInfo, placement: Placement, options: Options) -> Answer:
         planes = scores_of(row, info)
         planes = planes.reshape(-1, *planes.shape[-2:])
-        size = _answer_size(planes, info.recipe, placement)
+        size = _answer_size(planes, info, placement)
         rows, columns = (
             Axis.of(i, placement, info.recipe.size, planes.shape[1 + i], size[i]) for i in (0, 1)
         )
@@ -120,9 +120,16 @@ def values_of(answer: Answer) -> NDArray[np.float64]:
     return np.asarray(low + levels * ((high - low) / _WHITE))
 
 
-def _answer_size(planes: NDArray[Any], recipe: Recipe, placement: Placement) -> tuple[int, int]:
-    """The picture's size, times the factor by which the model enlarges its input."""
-    factor = max(1, min(cells / side for cells, side in zip(planes.shape[-2:], recipe.size, strict=True)))
+def _is_depth(info: ModelInfo) -> bool:
+    return "depth" in scores_name([spec.name for spec in info.outputs])
+
+
+def _answer_size(planes: NDArray[Any], info: ModelInfo, placement: Placement) -> tuple[int, int]:
+    """The picture's size, times the factor by which the model enlarges its input, unless it gives depth."""
+    if _is_depth(info):
+        return placement.picture_size
+    sides = zip(planes.shape[-2:], info.recipe.size, strict=True)
+    factor = max(1, min(cells / side for cells, side in sides))
     # An output a few cells larger than the input comes from the model's own padding.
     factor = round(4 * factor) / 4
     height, width = (round(side * factor) for side in placement.picture_size)
@@ -146,8 +153,7 @@ def _in_grey(
     planes: NDArray[Any], rows: Axis, columns: Axis, size: tuple[int, int], info: ModelInfo, options: Options
 ) -> Answer:
     shown = None
-    is_depth = "depth" in scores_name([spec.name for spec in info.outputs])
-    if not is_depth and (info.probabilities or info.recipe.channels == "grey"):
+    if not _is_depth(info) and (info.probabilities or info.recipe.channels == "grey"):
         black, white = _black_and_white(info)
         shown = (float(black[0]), float(white[0]))
     values = np.empty(size, np.float32)

@@ -44,6 +44,14 @@ def test_an_embedding_is_the_models_own_vector(outputs):
     assert ask("embedding", lambda _: outputs) == {"embedding": [1, -2.5]}
 
 
+def test_tokens_are_no_embedding():
+    assert not tasks.named("embedding").accepts({"output": noise(1, 5, 8)})
+
+
+def test_a_depth_map_has_the_pictures_size_however_large_the_output():
+    assert ask("image", lambda _: {"predicted_depth": noise(64, 96)})["size"] == [70, 150]
+
+
 def test_two_unnamed_vectors_are_no_embedding():
     assert not tasks.named("embedding").accepts({"a": noise(1, 4), "b": noise(1, 8)})
 
