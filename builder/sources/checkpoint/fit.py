@@ -1,20 +1,26 @@
 """Putting a checkpoint's weights into a model: all of them, or none."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from torchcrate.builder.errors import InputError
+from torchcrate.builder.sources.checkpoint import leftovers
+from torchcrate.builder.sources.checkpoint.fold import folded
 from torchcrate.builder.sources.checkpoint.read import Checkpoint
-from torchcrate.builder.sources.checkpoint.select import Selection, best_prefixes, listing, select
+from torchcrate.builder.sources.checkpoint.select import Selection, best_prefixes, grouped, listing, select
 
 _MOST_LISTED = 20
 _REMEDY = (
     "Check that MODEL and MODEL_ARGS give the architecture that was trained. "
     "If you changed its layers, write a function that builds it, and use MODEL=file.py:factory."
+)
+_LORA = (
+    "These are LoRA adapters, and the file does not hold their scale. Merge them (in PEFT, with "
+    "merge_and_unload()) and save again. If they are merged already, set IGNORE_WEIGHTS='*lora_*'"
 )
 
 
@@ -32,9 +38,14 @@ def fit(
     key: str | None,
     head: Head | None = None,
     training_only: tuple[str, ...] = (),
+    ignore: tuple[str, ...] = (),
 ) -> tuple[nn.Module, list[str]]:
-    """The loaded module, and notes. Keys that start with one of `training_only` are dropped."""
+    """The loaded module, and notes. Keys that start with one of `training_only` are dropped.
+
+    `ignore` has IGNORE_WEIGHTS' patterns.
+    """
     wanted = _sized_state(module)
+    checkpoint, joined = folded(checkpoint, wanted)
     prefixes = best_prefixes(checkpoint, wanted, key)
     if not prefixes:
         raise InputError(
@@ -43,8 +54,34 @@ def fit(
             _REMEDY,
         )
     selection = select(checkpoint, prefixes, wanted)
-    state = {name: value for name, value in selection.state.items() if not name.startswith(training_only)}
     notes = list(selection.notes)
+    if joined:
+        notes.append(f"Joined {joined} pruned or normalised weight(s) that were saved in two parts.")
+    unused = [name for name in checkpoint.tensors if _key(name, selection) not in wanted]
+    named = {name for name in unused if leftovers.is_named(name, ignore)}
+    notes += [
+        f"IGNORE_WEIGHTS: {pattern} matches none of the weights that the model did not take."
+        for pattern in ignore
+        if not any(leftovers.is_named(name, [pattern]) for name in named)
+    ]
+    # CHECKPOINT_KEY says that the other sets of weights are not meant.
+    passed_over = tuple(set(best_prefixes(checkpoint, wanted) if key else ()) - {selection.prefix})
+    open_to_doubt = [
+        name
+        for name in unused
+        if name not in named
+        and not _key(name, selection).startswith(training_only)
+        and (_key(name, selection) in selection.state or not name.startswith(passed_over))
+    ]
+    learned = set(leftovers.learned(checkpoint, selection, wanted, open_to_doubt))
+    # A module may rename old keys as it loads, so what lies among its weights is offered to it.
+    state = {
+        name: value
+        for name, value in selection.state.items()
+        if name in wanted or selection.prefix + name in learned
+    }
+    if dropped := [selection.prefix + name for name in selection.state if name not in state]:
+        notes.append(f"Left out of the model: {listing(grouped(dropped, checkpoint))}.")
     if head and _misshapen(module, state):
         for classes in dict.fromkeys(_class_counts(wanted, state, head.classes)):
             if not _misshapen(rebuilt := head.rebuild(classes), state):
@@ -52,7 +89,27 @@ def fit(
                 notes.append(f"The checkpoint's head has {classes} classes.")
                 break
     _load_strictly(module, state, _versions(checkpoint, selection))
+    if outside := [name for name in unused if name in learned and _key(name, selection) not in state]:
+        choice = " CHECKPOINT_KEY chooses one of several sets of weights." if prefixes[1:] else ""
+        raise InputError(
+            f"The checkpoint has learned weights that the model did not take: "
+            f"{listing(grouped(outside, checkpoint))}. Without them it may answer differently from training.",
+            _surplus_remedy(outside) + choice,
+        )
     return module, notes
+
+
+def _key(name: str, selection: Selection) -> str:
+    """What the model would call a tensor; empty for one outside the chosen prefix."""
+    return name.removeprefix(selection.prefix) if name.startswith(selection.prefix) else ""
+
+
+def _surplus_remedy(names: Collection[str]) -> str:
+    if any("lora_" in name.lower() for name in names):
+        return _LORA
+    modules = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
+    example = ",".join(modules) if len(modules) <= 4 else "KEY,GLOB,..."
+    return f"{_REMEDY} If they served only in training, set IGNORE_WEIGHTS={example}"
 
 
 def _sized_state(module: nn.Module) -> dict[str, Tensor]:
@@ -118,4 +175,5 @@ def _load_strictly(module: nn.Module, state: dict[str, Tensor], versions: dict[s
         "Not in the model": result.unexpected_keys,
     }
     if lines := [f"  {title}: {listing(names, _MOST_LISTED)}" for title, names in faults.items() if names]:
-        raise InputError("\n".join(["The checkpoint does not fit the model.", *lines]), _REMEDY)
+        remedy = _surplus_remedy(result.unexpected_keys) if result.unexpected_keys else _REMEDY
+        raise InputError("\n".join(["The checkpoint does not fit the model.", *lines]), remedy)

@@ -30,6 +30,10 @@ class Checkpoint:
     versions: dict[str, Any] = field(default_factory=dict)
     # Whatever looks like a list of classes, unchecked.
     class_lists: list[Any] = field(default_factory=list)
+    # The names of the tensors that were saved as an `nn.Parameter`.
+    parameters: set[str] = field(default_factory=set)
+    # The file's content as it was loaded, with whatever the trainer saved beside the weights.
+    content: Any = None
 
     def find(self, name: str) -> Tensor | None:
         """The first tensor of this name, behind any prefix."""
@@ -116,7 +120,7 @@ def onnx_tensors(path: Path) -> dict[str, Tensor]:
 
 def _collect(content: Any, path: Path) -> Checkpoint:
     """A pickle can name one container many times, or inside itself, and each time gives other names."""
-    checkpoint = Checkpoint()
+    checkpoint = Checkpoint(content=content)
     # Whether each container held anything. It is kept too, so that no other gets its id.
     seen: dict[tuple[int, int], tuple[bool, Any]] = {}
     repeated = 0
@@ -142,6 +146,8 @@ def _collect(content: Any, path: Path) -> Checkpoint:
             if isinstance(item, Tensor):
                 checkpoint.tensors[name] = item.detach()
                 checkpoint.holders[name] = holder
+                if isinstance(item, nn.Parameter):
+                    checkpoint.parameters.add(name)
             elif str(key).lower() in _CLASS_KEYS:
                 checkpoint.class_lists.append(item)
             elif not visit(item, f"{name}.", depth + 1):

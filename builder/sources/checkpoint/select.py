@@ -25,15 +25,20 @@ def listing(items: Iterable[str], most: int = 8) -> str:
     return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")
 
 
+def endings(name: str) -> list[str]:
+    """`a.b.c`, `b.c` and `c`."""
+    return [name, *(name[dot.end() :] for dot in re.finditer(r"\.", name))]
+
+
 def best_prefixes(checkpoint: Checkpoint, wanted: Mapping[str, Tensor], key: str | None = None) -> list[str]:
     """The prefixes behind which most of `wanted` lies, raw weights before averaged ones."""
     found: Counter[str] = Counter()
     fitting: Counter[str] = Counter()
     for name, tensor in checkpoint.tensors.items():
-        for start in [0, *(dot.end() for dot in re.finditer(r"\.", name))]:
-            if (match := wanted.get(name[start:])) is not None:
-                found[name[:start]] += 1
-                fitting[name[:start]] += match.size() == tensor.size()
+        for ending in endings(name):
+            if (match := wanted.get(ending)) is not None:
+                found[name.removesuffix(ending)] += 1
+                fitting[name.removesuffix(ending)] += match.size() == tensor.size()
     candidates = list(found)
     if key is not None and found:
         candidates = _named(key, [prefix for prefix in found if 2 * found[prefix] > max(found.values())])
@@ -87,11 +92,11 @@ def select(
         notes.append(f"Took the checkpoint's weights from '{_shown(prefix)}'.")
     taken = {inside[key] for key in state}
     if left := [name for name in checkpoint.tensors if name not in taken]:
-        notes.append(f"Ignored in the checkpoint: {listing(_grouped(left, checkpoint))}.")
+        notes.append(f"Ignored in the checkpoint: {listing(grouped(left, checkpoint))}.")
     return Selection(prefix, state, tuple(notes))
 
 
-def _grouped(names: list[str], checkpoint: Checkpoint) -> Iterable[str]:
+def grouped(names: list[str], checkpoint: Checkpoint) -> Iterable[str]:
     groups: dict[str, list[str]] = {}
     for name in names:
         top = checkpoint.holders[name].partition(".")[0]

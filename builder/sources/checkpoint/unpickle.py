@@ -1,7 +1,7 @@
 """torch.load without running code.
 
-Trainers save settings, paths and NumPy numbers beside the weights, which `weights_only` refuses. The export
-needs none of them, so each becomes an inert stand-in: their own code never runs and need not be installed.
+Trainers save settings, paths and NumPy numbers beside the weights, which `weights_only` refuses. Each becomes
+an inert stand-in that keeps only its attributes: their own code never runs and need not be installed.
 """
 
 import pickle
@@ -40,7 +40,8 @@ class _Inert:
         pass
 
     def __setstate__(self, state: object) -> None:
-        pass
+        if isinstance(state, dict):
+            vars(self).update({key: value for key, value in state.items() if str(key)[:2] != "__"})
 
 
 class _PlainDict:

@@ -78,11 +78,16 @@ class Factory(Source):
             )
 
     def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+        from torchcrate.builder.sources import user_code
         from torchcrate.builder.sources.from_factory import build
         from torchcrate.builder.sources.stored import read_stored
 
-        draft, head = build.draft(self.where, self.attribute, settings)
-        draft.hint = self.attribute
+        code = build.imported(self.where)
         # Only now, so that a pickled model finds its classes.
-        stored = read_stored(self.weights(settings), settings, revisions)
+        with user_code.as_main(code):
+            stored = read_stored(self.weights(settings), settings, revisions)
+        draft, head = build.draft(
+            code, self.where, self.attribute, settings, stored.statements if stored else None
+        )
+        draft.hint = self.attribute
         return stored.into(draft, head) if stored else draft

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -15,13 +16,20 @@ from torchcrate.builder.source_lines import explain
 from torchcrate.builder.sources import user_code
 from torchcrate.builder.sources.checkpoint.fit import Head
 from torchcrate.builder.sources.draft import Draft, of_module
+from torchcrate.builder.sources.from_factory.saved_arguments import saved_arguments
+from torchcrate.builder.sources.stated.statements import Stated
 
 _CLASS_ARGUMENTS = ("num_classes", "n_classes", "nb_classes", "num_labels", "classes")
 
 
-def draft(where: Path | str, attribute: str, settings: ModelSettings) -> tuple[Draft, Head | None]:
+def imported(where: Path | str) -> ModuleType:
     with _blamed(f"Importing {where}"):
-        module = user_code.import_source(where)
+        return user_code.import_source(where)
+
+
+def draft(
+    module: ModuleType, where: Path | str, attribute: str, settings: ModelSettings, stated: Stated | None
+) -> tuple[Draft, Head | None]:
     try:
         factory = attrgetter(attribute)(module)
     except AttributeError:
@@ -38,6 +46,8 @@ def draft(where: Path | str, attribute: str, settings: ModelSettings) -> tuple[D
             f"{attribute} in {where} is a {type(factory).__name__}, not a factory.",
             "Name a function or class that makes the model.",
         )
+    saved = saved_arguments(factory, stated, given, _CLASS_ARGUMENTS) if stated else {}
+    given = saved | given
     parameters = _parameters(factory, attribute, given)
 
     def build(**more: int) -> nn.Module:
@@ -54,7 +64,11 @@ def draft(where: Path | str, attribute: str, settings: ModelSettings) -> tuple[D
     default = parameters[argument].default if argument else None
     is_count = argument is not None and (default is None or type(default) is int)
     head = Head(default, lambda count: build(**{str(argument): count})) if is_count else None
-    return of_module(build(), "factory"), head
+    made = of_module(build(), "factory")
+    if saved:
+        listed = ", ".join(f"{name}={value!r}" for name, value in saved.items())
+        made.notes.append(f"{attribute} gets {listed}, as the checkpoint states; MODEL_ARGS sets others.")
+    return made, head
 
 
 def _parameters(

@@ -1,0 +1,1 @@
+"""What a checkpoint or a configuration says about its model. Imports no torch."""
