@@ -44,7 +44,7 @@ def share_off_edges(actual: NDArray[Any], expected: NDArray[Any], radius: int) -
         for down, across in itertools.product(steps, steps):
             near = (rows + down).clip(0, len(other) - 1), (columns + across).clip(0, other.shape[1] - 1)
             is_near |= other[near] == values
-        off_edges = max(off_edges, np.count_nonzero(~is_near))
+        off_edges = max(off_edges, int(np.count_nonzero(~is_near)))
     return off_edges / actual.size
 
 
