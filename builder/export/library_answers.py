@@ -71,8 +71,8 @@ def _pictures(library: Library, info: ModelInfo, sample: bytes, answers: Library
     with suppress(Exception):  # `_case` reports a library that fails
         if library.preprocess(tall).shape != library.preprocess(wide).shape:
             answers.not_compared["resizing"] = (
-                f"{library.name} takes each picture at a size of its own, and the file takes all at "
-                f"{size_text(info.recipe.size)} (FIT={info.recipe.fit}), so their answers can differ"
+                "the library resizes each picture in its own way, while the file takes all at "
+                f"{size_text(info.recipe.size)} (FIT={info.recipe.fit}), so answers for other sizes can differ"
             )
             return [_encoded(upright.resize(info.recipe.size[::-1]), "PNG"), sample]
     return [sample, _encoded(tall, "JPEG"), _encoded(wide, "PNG")]

@@ -8,7 +8,7 @@ from typing import Self
 from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError
 from torchcrate.preprocessing.recipe import Recipe
-from torchcrate.serving.folder import ModelFolder, Precision, Target, Weights
+from torchcrate.serving.folder import Basis, ModelFolder, Precision, Target, Weights
 from torchcrate.serving.server import memory
 
 MODEL_LABEL = "dev.torchcrate.model"
@@ -43,6 +43,8 @@ class ModelFacts:
     versions: dict[str, str]
     output_bytes: int | None = None  # of one picture; 0.1.0 did not record it
     runtime: str | None = None  # None for the format's usual one
+    provenance: dict[str, Basis] | None = None  # 0.1.0 did not record it
+    library: str | None = None
 
     @classmethod
     def of(cls, folder: ModelFolder) -> Self:

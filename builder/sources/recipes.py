@@ -23,7 +23,7 @@ def from_timm(config: Mapping[str, Any]) -> Recipe | None:
     """The recipe in a timm `pretrained_cfg`; None if it holds none for RGB or grey pictures."""
     try:
         count, height, width = config["input_size"]
-        share = min(config.get("crop_pct") or 0.875, 1.0)
+        share = config.get("crop_pct") or 0.875  # above 1, the picture gets a black border
         mean, std = (tuple(map(float, config[key])) for key in ("mean", "std"))
         resize = (int(height / share), int(width / share))
     except (KeyError, TypeError, ValueError):

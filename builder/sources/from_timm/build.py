@@ -13,6 +13,7 @@ from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import recipes
 from torchcrate.builder.sources.checkpoint.fit import Head
 from torchcrate.builder.sources.draft import Draft
+from torchcrate.builder.sources.from_timm import library, trained
 from torchcrate.builder.sources.from_torchvision.build import imagenet_labels
 from torchcrate.builder.sources.stored import Stored, read_stored
 from torchcrate.builder.sources.weights import File, Hub, Own, WeightsSpec
@@ -21,24 +22,36 @@ from torchcrate.builder.sources.weights import File, Hub, Own, WeightsSpec
 def draft(name: str, weights: WeightsSpec, settings: ModelSettings, revisions: Mapping[str, str]) -> Draft:
     config = _config(name)
     given = settings.model_args or {}
+    found = None
     if isinstance(weights, Own):
         made = _pretrained(name, config, settings, revisions)
     elif found := read_stored(weights, settings, revisions):
+        trained.check_architecture(name, found.statements)
+        given = trained.arguments(found.statements, config, given) | given
+        found = replace(found, config=trained.data_config(found.statements, name) or found.config)
         made = _from_stored(name, found, given)
     else:
         made = Draft(_build(name, given), "none", is_certain=True)
-    recipe = made.recipe or recipes.from_timm(config)
-    if recipe and (size := given.get("img_size")):
-        recipe = recipes.scaled(recipe, (size, size) if isinstance(size, int) else (size[0], size[-1]))
+    data = _at_built_size(found.config if found and found.recipe else config, given)
     is_classifier = getattr(made.module, "num_classes", 0) and not given.get("features_only")
     is_users = isinstance(weights, File) or made.has_own_labels
     is_embedding = not is_users and _is_embedding(name, config)
+    has_scores = bool(is_classifier) and not is_embedding
+    names = made.labels or library.names_in(config)
     return replace(
         made,
-        task="classification" if is_classifier and not is_embedding else "raw",
-        recipe=recipe,
+        task="classification" if has_scores else "raw",
+        recipe=recipes.from_timm(data),
         labels=made.labels or _labels(config),
+        library=library.of(made.module, data, settings.image_size, names, has_scores),
     )
+
+
+def _at_built_size(config: Mapping[str, Any], given: dict[str, Any]) -> Mapping[str, Any]:
+    if not (size := given.get("img_size")) or "input_size" not in config:
+        return config
+    sides = (size, size) if isinstance(size, int) else (size[0], size[-1])
+    return {**config, "input_size": (config["input_size"][0], *sides)}
 
 
 def _is_embedding(name: str, config: dict[str, Any]) -> bool:

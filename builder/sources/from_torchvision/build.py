@@ -24,7 +24,7 @@ from torchcrate.builder.sources.base import Revisions
 from torchcrate.builder.sources.checkpoint.fit import Head
 from torchcrate.builder.sources.checkpoint.read import Checkpoint
 from torchcrate.builder.sources.draft import Draft
-from torchcrate.builder.sources.from_torchvision import zoo
+from torchcrate.builder.sources.from_torchvision import library, zoo
 from torchcrate.builder.sources.stored import Stored, read_stored
 from torchcrate.builder.sources.weights import Named, WeightsSpec
 from torchcrate.preprocessing.recipe import Fit, Recipe
@@ -65,6 +65,7 @@ def draft(name: str, weights: WeightsSpec, settings: ModelSettings, revisions: R
     member = models.get_model_weights(name)[chosen]
     labels = tuple(member.meta["categories"])
     given = settings.model_args or {}
+    stored = None
     if isinstance(weights, Named):
         made = _pretrained(name, member, architecture.weights[chosen], given)
     elif stored := read_stored(weights, settings, revisions):
@@ -75,11 +76,14 @@ def draft(name: str, weights: WeightsSpec, settings: ModelSettings, revisions: R
     for head in _AUXILIARY_HEADS:
         if getattr(module, head, None) is not None:
             setattr(module, head, None)
+    config = stored.config if stored and stored.recipe else None
+    names = made.labels or labels
     return replace(
         made,
         task=architecture.task,
         recipe=made.recipe or _recipe(member.transforms(), architecture.weights[chosen].size, module),
-        labels=made.labels or labels,
+        labels=names,
+        library=library.of(module, member.transforms(), config, names, settings.image_size),
     )
 
 

@@ -1,0 +1,20 @@
+"""In words, whether a model's recipe, task and labels were checked, given or assumed."""
+
+from collections.abc import Mapping
+
+_PARTS = ("recipe", "task", "labels")
+
+
+def describe_provenance(provenance: Mapping[str, str] | None, library: str | None) -> str:
+    if not provenance:
+        return "not recorded whether the recipe, task and labels were checked, given or assumed"
+    words = {"checked": f"checked against {library}", "given": "given by the user"}
+    groups: dict[str, list[str]] = {}
+    for part in _PARTS:
+        if part in provenance:
+            groups.setdefault(provenance[part], []).append(part)
+    return "; ".join(f"{_listed(parts)} {words.get(basis, basis)}" for basis, parts in groups.items())
+
+
+def _listed(parts: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
