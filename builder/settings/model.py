@@ -94,7 +94,9 @@ class ModelSettings(Group):
         description="Let a Hugging Face repository that you trust run its code.",
         json_schema_extra=PREFIXED,
     )
-    labels: ExistingFile | None = Field(None, description="Class names, as text, CSV or JSON.")
+    labels: ExistingFile | None = Field(
+        None, description="Class names, as text, CSV, JSON, YAML or a label map."
+    )
     model_args: JsonObject | None = Field(None, description="The factory's arguments, as JSON.")
     forward_args: JsonObject | None = Field(
         None, description="Constant keyword arguments for the model's forward, as JSON."
