@@ -6,7 +6,6 @@ from functools import cache
 from torchcrate.serving.errors import DeviceError, FolderError, ServingError, last_line
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.runtimes.base import Model, Runtime
-from torchcrate.serving.runtimes.fixed_batch import FixedBatch
 
 # A format's usual runtime is the first one that runs it.
 RUNTIMES = {
@@ -59,6 +58,8 @@ def choose_device(runtime: Runtime, wanted: str, target: str) -> str:
 
 def load(folder: ModelFolder, device: str, threads: int | None = None) -> Model:
     """`device` is gpu, cpu or auto."""
+    from torchcrate.serving.runtimes.fixed_batch import FixedBatch  # it imports NumPy
+
     info = folder.info
     runtime = for_format(info.format, info.runtime)
     if not folder.model_file.is_file():

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from torchcrate import __version__
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, progress, worker
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.settings.gate import GateSettings
@@ -75,8 +75,6 @@ def _measured(folder: ModelFolder, metric: "Metric") -> dict[str, Any]:
         metric.truth(),
     )
     if (measured := cache.recall("accuracy", key)) is None:
-        from torchcrate.builder import worker
-
         with progress.step(f"Measuring the accuracy on {len(metric.pictures)} pictures"):
             measured = worker.call(f"{__name__}.run:measure", folder.path, metric)
         cache.remember("accuracy", key, measured)
