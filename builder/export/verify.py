@@ -26,6 +26,7 @@ class Verified:
     tolerance: float
     tensors: int
     sample_row: Row
+    model: Model
 
 
 def verify(folder: ModelFolder, eager: torch.nn.Module, probes: Probes) -> Verified:
@@ -38,9 +39,8 @@ def verify(folder: ModelFolder, eager: torch.nn.Module, probes: Probes) -> Verif
         ) from failure
     tensors = compare_tensors(folder, model, eager)
     error, row = compare_outputs(folder.info, model, probes)
-    return Verified(
-        model.device, model.device_name, error, folder.info.tolerances[model.device], tensors, row
-    )
+    tolerance = folder.info.tolerances[model.device]
+    return Verified(model.device, model.device_name, error, tolerance, tensors, row, model)
 
 
 def compare_tensors(folder: ModelFolder, model: Model, eager: torch.nn.Module) -> int:
@@ -60,7 +60,7 @@ def compare_tensors(folder: ModelFolder, model: Model, eager: torch.nn.Module) -
 def compare_outputs(info: ModelInfo, model: Model, probes: Probes) -> tuple[float, Row]:
     """The largest error, and the file's output for the sample."""
     tolerance = info.tolerances[model.device]
-    remedy = "Check that forward is not random and keeps no state, or try another METHOD or FORMAT."
+    remedy = "Check that forward is not random and keeps no state."
     if info.precision != "fp32":
         remedy = "Use PRECISION=fp32" + (
             ", or bf16, which has its range." if info.precision == "fp16" else "."

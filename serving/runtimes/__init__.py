@@ -58,12 +58,15 @@ def choose_device(runtime: Runtime, wanted: str, target: str) -> str:
 
 def load(folder: ModelFolder, device: str, threads: int | None = None) -> Model:
     """`device` is gpu, cpu or auto."""
+    from torchcrate.serving.runtimes.fixed_batch import FixedBatch  # it imports NumPy
+
     info = folder.info
     runtime = for_format(info.format, info.runtime)
     if not folder.model_file.is_file():
         raise FolderError(f"The model file {folder.model_file} is missing. Export the model again.")
     try:
-        return runtime.load(folder, choose_device(runtime, device, info.device), threads)
+        model = runtime.load(folder, choose_device(runtime, device, info.device), threads)
+        return FixedBatch(model, info.batch_size) if info.fixed_batch else model
     except ServingError:
         raise
     except Exception as error:

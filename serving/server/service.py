@@ -30,7 +30,7 @@ class Service:
         self.name = config.served_name or info.name
         self.digest = f"sha256:{info.weights.sha256}"
         self.predictor = Predictor(info, config.limits)
-        row_bytes = memory.input_bytes(info.recipe.size) + memory.output_bytes(info)
+        row_bytes = memory.input_bytes(info.recipe.shape) + memory.output_bytes(info)
         self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes)
         self.metrics = Metrics(self.budget)
         self.pool = ThreadPool(threads, self.budget.scratch)

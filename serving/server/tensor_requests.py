@@ -83,7 +83,7 @@ def datatype(dtype: str | np.dtype[Any]) -> str:
 
 
 def input_shape(info: ModelInfo) -> list[int]:
-    return [-1, 3, *info.recipe.size]
+    return [-1, *info.recipe.shape]
 
 
 def checked_shape(shape: list[int], info: ModelInfo) -> list[int]:

@@ -38,7 +38,7 @@ def parse(body: bytes, header: str | None, info: ModelInfo) -> TensorRequest:
     length = json_length(header, body)
     binary = memoryview(body)[length:]
     if header is not None and length == 0:
-        shape = [max(1, len(binary) // memory.input_bytes(info.recipe.size)), *core.input_shape(info)[1:]]
+        shape = [max(1, len(binary) // memory.input_bytes(info.recipe.shape)), *core.input_shape(info)[1:]]
         outputs = tuple(Output(spec.name, binary=True) for spec in info.outputs)
         return TensorRequest(core.from_binary(binary, core.checked_shape(shape, info)), outputs)
     try:
