@@ -93,7 +93,8 @@ benchmark: $(dev) ## Measure against a hand-written pipeline and other servers
 
 compile = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-requirements: $(venv) ## Update both lock files after a change to pyproject.toml
+requirements: $(venv) ## Update the lock files after a change to pyproject.toml
 	$(compile) pyproject.toml --all-extras --group setup --output-file requirements.lock
 	$(compile) --group dev --constraints requirements.lock --output-file requirements-dev.lock \
 		$$(sed -n 's/^\([a-z][^=]*\)==.*/--no-emit-package=\1/p' requirements.lock)
+	$(compile) --group clients --output-file requirements-clients.lock

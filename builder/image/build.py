@@ -38,17 +38,31 @@ class Built:
 
 
 def render(
-    folder: ModelFolder, settings: ImageSettings, choice: selection.Choice, engine: Engine | None
+    folder: ModelFolder,
+    settings: ImageSettings,
+    choice: selection.Choice,
+    engine: Engine | None,
+    lock: Lock | None = None,
 ) -> Rendered:
     engine = engine and engine.targeting(settings.platform)
     if engine and (held := engine.find(choice.reference)):
         install_python = not inspect.has_python(engine, held["Id"])
     else:
         install_python = settings.base_image is not None
-    plan = make_plan(
-        folder, choice, install_python, torch_build(folder.info.device, settings.cuda, settings.platform)
-    )
+    torch = torch_build(folder.info.device, settings.cuda, settings.platform)
+    plan = make_plan(folder, choice, install_python, torch, grpc=_has_grpc(folder, settings, lock))
     return Rendered(choice, plan, dockerfile.render(plan, settings.template))
+
+
+def _has_grpc(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> bool:
+    """A lock file of 0.1.0 pins no gRPC. The base's Python is not known yet, so each pinned one counts."""
+    runtimes = lock.runtimes if lock else {}
+    each = (needs_of(folder, settings, python) for python in PYTHONS)
+    return all(
+        {*needs.extras} <= {wheel.name for wheel in runtimes[str(needs)]}
+        for needs in each
+        if str(needs) in runtimes
+    )
 
 
 def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> Base:
@@ -79,7 +93,8 @@ def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> resol
     build = torch_build(folder.info.device, settings.cuda, settings.platform)
     variant = build.variant if "torch" in packages else None
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
-    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes)
+    extras = layer_contents.grpc_packages(settings.platform)
+    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes, extras)
 
 
 def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> ImageSettings:
@@ -112,7 +127,7 @@ def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lo
     engine, settings = engine.targeting(settings.platform), under_lock(folder, settings, lock)
     pinned = lock.base(settings.base) if lock else None
     choice = selection.choose(engine, settings.base, pinned, settings.refresh)
-    rendered = render(folder, settings, choice, engine)
+    rendered = render(folder, settings, choice, engine, lock)
     stage = base_stage(engine, rendered, settings)
     chosen, layers = runtime_layers(folder, settings, lock, (engine, stage))
     if below := _base_for_direct_path(engine, rendered, stage, settings):

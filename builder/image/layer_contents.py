@@ -30,10 +30,14 @@ _CUDA_LAYERS = {
 _SERVE = b"#!/usr/bin/env python3\nfrom torchcrate.serving.main import main\n\nmain()\n"
 
 
-def server_packages(platform: str) -> list[str]:
+def server_packages(platform: str, extra: str = "") -> list[str]:
     listed = map(Requirement, (_PACKAGE / "serving" / "requirements.txt").read_text().splitlines())
-    machine = {"platform_machine": MACHINES[platform]}
+    machine = {"platform_machine": MACHINES[platform], "extra": extra}
     return [item.name for item in listed if not item.marker or item.marker.evaluate(machine)]
+
+
+def grpc_packages(platform: str) -> tuple[str, ...]:
+    return tuple(sorted({*server_packages(platform, "grpc")} - {*server_packages(platform)}))
 
 
 def packages_for(info: ModelInfo, platform: str) -> tuple[str, ...]:
@@ -93,7 +97,7 @@ def _server_layer() -> Layer:
     sources = {
         f"{LIBRARY}/torchcrate/{file.relative_to(_PACKAGE).as_posix()}": file
         for file in [_PACKAGE / "__init__.py", *files]
-        if file.suffix in (".py", ".html", ".json") and not file.name.startswith(".")
+        if file.suffix in (".py", ".html", ".json", ".binpb") and not file.name.startswith(".")
     }
     return layers.layer_of_files(
         "server", sources, tar.from_bytes("usr/local/bin/serve", _SERVE, executable=True)

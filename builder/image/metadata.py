@@ -19,8 +19,11 @@ DRIVER_LABEL = "dev.torchcrate.minimum-driver"
 GPUS_LABEL = "dev.torchcrate.gpu-generations"
 # "pulled", "local" or "bootstrapped".
 BASE_LABEL = "dev.torchcrate.base-origin"
+# Only on images that hold gRPC's packages.
+GRPC_LABEL = "dev.torchcrate.grpc"
 
 PORT = 8080
+GRPC_PORT = 8081
 USER_ID = 10001
 
 

@@ -27,7 +27,9 @@ class Plan:
     port: int = metadata.PORT
 
 
-def make_plan(folder: ModelFolder, base: Choice, install_python: bool, build: TorchBuild) -> Plan:
+def make_plan(
+    folder: ModelFolder, base: Choice, install_python: bool, build: TorchBuild, grpc: bool = True
+) -> Plan:
     info = folder.info
     model = metadata.ModelFacts.of(folder)
     environment = {
@@ -56,6 +58,7 @@ def make_plan(folder: ModelFolder, base: Choice, install_python: bool, build: To
         metadata.CUDA_LABEL: build.cuda,
         metadata.DRIVER_LABEL: build.minimum_driver,
         metadata.GPUS_LABEL: build.gpus,
+        metadata.GRPC_LABEL: grpc and "1",
         metadata.MODEL_LABEL: model.to_label(),
     }
     # No Dockerfile can spell a line break inside a value.

@@ -82,7 +82,7 @@ def render_dockerfile(settings: Settings, context: Path | None = None) -> tuple[
         choice = selection.choose(engine, settings.image.base, pinned, settings.image.refresh)
     else:
         choice = selection.present(engine, settings.image.base, pinned)
-    rendered = build.render(exported.folder, settings.image, choice, engine)
+    rendered = build.render(exported.folder, settings.image, choice, engine, lock)
     if context:
         stage = (engine, build.base_stage(engine, rendered, settings.image)) if engine else None
         if not stage:

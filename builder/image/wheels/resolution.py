@@ -30,6 +30,8 @@ class Needs:
     packages: tuple[str, ...]
     target: Interpreter
     indexes: Indexes
+    # Resolved too, but no part of the lock file's key: a lock file that lacks them still holds.
+    extras: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         variant = f" {self.indexes.variant}" if self.indexes.variant else ""
@@ -47,6 +49,7 @@ def path_of(wheel: Wheel | Offer) -> Path:
 
 def resolve(needs: Needs, refresh: bool = False) -> tuple[Wheel, ...]:
     """The same answer each time, until the installed versions change or `refresh` is asked for."""
+    needs = replace(needs, packages=tuple(sorted({*needs.packages, *needs.extras})))
     key = cache.key_of(str(needs), [installed_version(package) for package in needs.packages], _OPTIONAL)
     with cache.locked("wheels"):
         if not refresh and (known := cache.recall("resolutions", key)):
