@@ -16,7 +16,7 @@ from torchcrate.preprocessing.recipe import Placement, Recipe
 from torchcrate.preprocessing.resize import resized
 
 # Pillow holds 4 bytes per pixel. The costliest decoders (WebP, AVIF) hold four copies and their own planes.
-_DECODE_BYTES_PER_PIXEL = 20
+DECODE_BYTES_PER_PIXEL = 20
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,33 @@ def prepare(
     `reserve` is told the most bytes of memory that the work can take, before it takes them. It may wait.
     `exact` gives the same bits on every machine, which a stored proof needs, even for a large picture.
     """
+    return from_picture(upright(data, recipe, limits, reserve), recipe, exact=exact)
+
+
+def upright(
+    data: bytes, recipe: Recipe, limits: Limits, reserve: Callable[[int], object] | None = None
+) -> Image.Image:
+    """The first half of `prepare`. It reserves the memory of both."""
 
     def announce(width: int, height: int) -> None:
-        # The orientation is not known yet.
-        layouts = [lay_out(size, recipe) for size in ((height, width), (width, height))]
-        scaled = max(math.prod(layout.scaled) for layout in layouts)
-        if scaled > max(limits.pixels, 4 * math.prod(recipe.resize)):
-            raise LimitError(
-                f"A {width}x{height} picture is too narrow for this model's input size. Crop it."
-            )
+        fitting = fitting_bytes(width, height, recipe, limits)
         if reserve:
-            reserve(
-                max(_DECODE_BYTES_PER_PIXEL * width * height, *(_fitting_bytes(x, recipe) for x in layouts))
-            )
+            reserve(max(DECODE_BYTES_PER_PIXEL * width * height, fitting))
 
-    picture = decode(data, limits, announce, white_level=recipe.white_level)
+    return decode(data, limits, announce, white_level=recipe.white_level)
+
+
+def fitting_bytes(width: int, height: int, recipe: Recipe, limits: Limits) -> int:
+    """The most memory that `from_picture` takes, in either orientation. Raises LimitError."""
+    layouts = [lay_out(size, recipe) for size in ((height, width), (width, height))]
+    scaled = max(math.prod(layout.scaled) for layout in layouts)
+    if scaled > max(limits.pixels, 4 * math.prod(recipe.resize)):
+        raise LimitError(f"A {width}x{height} picture is too narrow for this model's input size. Crop it.")
+    return max(_fitting_bytes(layout, recipe) for layout in layouts)
+
+
+def from_picture(picture: Image.Image, recipe: Recipe, *, exact: bool = False) -> Prepared:
+    """The second half of `prepare`, for an RGB picture."""
     if recipe.channels == "grey":
         picture = picture.convert("L")
     layout = lay_out((picture.height, picture.width), recipe)

@@ -16,6 +16,10 @@ class FolderError(ServingError):
     """The model folder is missing, damaged or too new."""
 
 
+class HookError(ServingError):
+    """The user's hook failed. The message begins with its file and line."""
+
+
 class DeviceError(ServingError):
     """The device that the model needs cannot be used."""
 

@@ -37,6 +37,13 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class HooksFile:
+    name: str
+    sha256: str
+    functions: tuple[str, ...]  # "preprocess", "postprocess" or both
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """What `model.json` holds. It goes into the image, so it has no path, date or timing."""
 
@@ -64,6 +71,8 @@ class ModelInfo:
     fixed_batch: bool = False  # the file takes exactly `batch_size` pictures
     provenance: dict[str, Basis] | None = None  # of "recipe", "task" and any "labels"; None if not recorded
     library: str | None = None  # the one whose answers the file was compared with
+    hooks: HooksFile | None = None
+    requirements: tuple[str, ...] = ()  # the user's own, such as "shapely>=2"
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -87,7 +96,10 @@ class ModelInfo:
             outputs=tuple(map(spec, data["outputs"])),
             weights=Weights(**data["weights"]),
             requires=tuple(data["requires"]),
+            requirements=tuple(data.get("requirements", ())),
         )
+        if hooks := data.get("hooks"):
+            fields["hooks"] = HooksFile(hooks["name"], hooks["sha256"], tuple(hooks["functions"]))
         return cls(**fields)
 
 
@@ -116,7 +128,8 @@ class ModelFolder:
     def companions(self) -> tuple[Path, ...]:
         """Everything but the model file that belongs in an image."""
         files = (self.path / INFO_FILE, self.sample_file, self.expected_file, self.answer_file)
-        return tuple(file for file in files if file)
+        hooks = self.info.hooks and self.path / self.info.hooks.name
+        return tuple(file for file in (*files, hooks) if file)
 
     @classmethod
     def open(cls, path: Path) -> Self:
