@@ -9,6 +9,9 @@ from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.serving.errors import ConfigError
 
 MIB = 1 << 20
+_ORIGIN = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[a-z0-9_.-]+|\[[0-9a-f:]+\])(:(?P<port>[0-9]{1,5}))?/?"
+)
 
 
 def _setting(default: Any, parse: Callable[[str], Any], secret: bool = False) -> Any:
@@ -43,12 +46,31 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(text.lower().replace("_", "-").replace(",", " ").split())
 
 
+def _origins(text: str) -> tuple[str, ...]:
+    """As a browser writes them in `Origin`, since they are compared as text."""
+    origins = []
+    for given in text.lower().replace(",", " ").split():
+        found = _ORIGIN.fullmatch(given)
+        port = int(found["port"]) if found and found["port"] else None
+        if given != "*" and (not found or (port or 0) > 65535):
+            raise ValueError(
+                f"{given!r} is not an origin. Give a scheme, a host and perhaps a port, with no path or "
+                "wildcard, such as https://app.example.com or http://localhost:3000; or * for every site."
+            )
+        if found:
+            is_usual = port is None or (found["scheme"], port) in (("http", 80), ("https", 443))
+            given = f"{found['scheme']}://{found['host']}" + ("" if is_usual else f":{port}")
+        origins.append(given)
+    return tuple(origins)
+
+
 @dataclass(frozen=True)
 class Config:
     host: str = _setting("0.0.0.0", str)
     port: int = _setting(8080, _whole(0, 65535))
     device: str | None = _setting(None, _choice("gpu", "cpu", "auto"))  # None: the model's own
     token: str | None = _setting(None, _token, secret=True)
+    cors_origins: tuple[str, ...] = _setting((), _origins)
     served_name: str | None = _setting(None, str)
     threads: int | None = _setting(None, _whole(1, 1024))  # None: the CPU quota
     instances: int = _setting(1, _whole(1, 64))

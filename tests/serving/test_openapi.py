@@ -1,5 +1,7 @@
 """The OpenAPI document against a real server, with the requests that schemathesis derives from it."""
 
+import base64
+
 import pytest
 import schemathesis
 from schemathesis.engine import Status, events, from_schema
@@ -10,6 +12,7 @@ from tests.serving.process import started
 from torchcrate.serving.server.http.app import GUARDED_ROUTES, HEALTH_ROUTES
 
 RED = plain("red")
+TEXT = base64.b64encode(RED).decode()
 AUTHORIZED = {"Authorization": "Bearer s3cret"}
 INFER = "/v2/models/{model}/infer"
 CONFIG = {
@@ -23,7 +26,7 @@ CONFIG = {
 }
 # No schema can say which bytes are a picture, or that a tensor has as many numbers as its shape.
 UNTYPED_BODIES = {
-    "include-path-regex": "^/(predict|invocations)|/infer$",
+    "include-path-regex": "^/(predict|invocations)|/infer$|:predict$",
     "checks": {"positive_data_acceptance": {"expected-statuses": [200, 400]}},
 }
 # The other routes are the same for every task.
@@ -80,6 +83,10 @@ def test_answers_match_the_document(served):
         ("/predict", 200, {"files": [("f", RED), ("f", HEIC)]}),
         ("/predict", 400, {"files": [("f", HEIC), ("f", HEIC)]}),
         ("/predictions/{model}", 200, {"content": RED}),
+        ("/predict", 200, {"json": {"image": TEXT}}),
+        ("/invocations", 200, {"json": {"images": [TEXT, "?"]}}),
+        ("/v1/models/{model}:predict", 200, {"json": {"instances": [{"b64": TEXT}]}}),
+        ("/predict", 200, {"content": RED, "headers": {"Accept": "image/png"}}),
         (INFER, 200, {"json": {"id": "one", "inputs": [tensor]}}),
     ]:
         response = server.http.post(path.format(model=folders.NAME), **body)

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torchcrate.serving import logs
 from torchcrate.serving.errors import CLIENT_LEFT, RequestError
+from torchcrate.serving.server import request_id
 from torchcrate.serving.server.service import Service
 
 # The scope's key for an ExitStack that closes once the answer has been sent.
@@ -43,14 +44,15 @@ class Gateway:
         except HTTPException as error:
             failure = _error_response(error.status_code, reason := error.detail, error.headers)
         except Exception as error:
-            logs.event("request failed", logging.ERROR, error)
+            logs.event("request failed", logging.ERROR, error, request_id=exchange.id)
             failure = _error_response(500, reason := "The server failed. Its log has the cause.")
         if failure and not exchange.status:
             await failure(scope, exchange.receive, exchange.send)
-        self._record(scope, exchange.status, time.perf_counter() - started, reason)
+        self._record(scope, exchange, time.perf_counter() - started, reason)
         await exchange.finish()
 
-    def _record(self, scope: Scope, status: int, seconds: float, reason: str | None) -> None:
+    def _record(self, scope: Scope, exchange: "_Exchange", seconds: float, reason: str | None) -> None:
+        status = exchange.status
         # The route's pattern, since clients can make up any number of paths.
         route = scope.get("torchcrate.route", "other")
         self._service.metrics.requests.labels(route, status).inc()
@@ -62,6 +64,7 @@ class Gateway:
             path=scope["path"][:200],
             status=status,
             ms=round(seconds * 1000, 1),
+            request_id=exchange.id,
             **({"reason": reason} if reason else {}),
         )
 
@@ -75,6 +78,7 @@ class _Exchange:
 
     def __init__(self, service: Service, headers: Headers, receive: Receive, send: Send) -> None:
         self._service, self._receive, self._send = service, receive, send
+        self.id = request_id.taken_or_made(headers.get(request_id.HEADER))
         self.authorised = _authorised(headers, service.config.token)
         self._unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         self._awaits_continue = "expect" in headers
@@ -94,6 +98,7 @@ class _Exchange:
             never_comes = self._unread and (self._awaits_continue or self.status == 408)
             self._lingers = self._unread and not never_comes
             headers = MutableHeaders(scope=message)
+            headers.append(request_id.HEADER, self.id)
             if self.authorised:
                 headers.append("X-Torchcrate-Weights", self._service.digest)
             if never_comes or self._service.draining or (self._unread and self.status == 413):

@@ -5,7 +5,9 @@ from collections import defaultdict
 
 from torchcrate import __version__
 from torchcrate.serving.folder import ModelInfo
+from torchcrate.serving.server import request_id
 from torchcrate.serving.server.http.intake import Endpoint
+from torchcrate.serving.server.http.json_pictures import PICTURE_KEYS
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.tensor_requests import MAX_ROWS, input_shape
 from torchcrate.serving.tasks.base import Options
@@ -25,17 +27,28 @@ def _json(description: str, schema: Schema, *other_types: str) -> Schema:
 
 
 def _parameter(name: str, place: str, description: str, **schema: object) -> Schema:
-    presence = {"required": True} if place == "path" else {"allowEmptyValue": True}
+    presence = {"path": {"required": True}, "query": {"allowEmptyValue": True}}.get(place, {})
     return {"name": name, "in": place, "description": description, "schema": schema, **presence}
 
 
 _OBJECT, _FILE = {"type": "object"}, {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"file": array(_FILE)}, "description": "Any field name will do."}
-_PICTURES = {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _FORM}}
+_PICTURES = {
+    "application/octet-stream": {"schema": _FILE},
+    "multipart/form-data": {"schema": _FORM},
+    "application/json": {"schema": _ref("Images")},
+}
 _OPTIONS = [
     _parameter("top_k", "query", "How many classes to name.", **INTEGER, minimum=1, default=Options.top_k),
     _parameter("min_score", "query", "The lowest score of a detection.", **NUMBER, minimum=0, maximum=1),
 ]
+_REQUEST_ID = _parameter(
+    request_id.HEADER,
+    "header",
+    f"Returned and logged. Replaced unless it is 1 to {request_id.MAX_LENGTH} ASCII characters.",
+    **TEXT,
+)
+_RETURNED = {"headers": {request_id.HEADER: {"required": True, "schema": TEXT}}}
 _FAILURES = {
     status: _json(description, _ref("Error"))
     for status, description in {
@@ -62,6 +75,12 @@ PREDICT = {
     "responses": {"200": _json("The answer.", {"oneOf": [_ref("Prediction"), _ref("Results")]}), **_FAILURES},
 }
 TORCHSERVE = {**PREDICT, "responses": {"200": _json("The answer.", {}), **_FAILURES}}
+V1_MODELS = {"responses": {"200": _json("OK.", record(models=array(TEXT)))}}
+V1_PREDICT = {
+    "parameters": _OPTIONS,
+    "requestBody": {"required": True, **_json("One bad instance fails the request.", _ref("Instances"))},
+    "responses": {"200": _json("The answers.", record(predictions=array(_ref("Prediction")))), **_FAILURES},
+}
 _BINARY = "With Inference-Header-Content-Length, binary tensors follow the JSON."
 INFER = {
     "requestBody": {"required": True, **_json(_BINARY, _ref("InferRequest"))},
@@ -79,24 +98,27 @@ def document(service: Service, guarded: Routes, unguarded: Routes) -> Schema:
         methods, path, endpoint, operation = route
         needs_token = service.config.token and route in guarded
         responses = dict(operation["responses"])
+        if operation in (PREDICT, TORCHSERVE) and service.predictor.task.answers_png:
+            responses["200"] = _or_png(responses["200"])
         if needs_token:
             responses["401"] = _json("The token is missing or wrong.", _ref("Error"))
         if names := re.findall("{(.+?)}", path):
             responses["404"] = _json("The server has no such model or version.", _ref("Error"))
-            paths[path]["parameters"] = [in_path[name] for name in names]
+        paths[path]["parameters"] = [*(in_path[name] for name in names), _REQUEST_ID]
         for index, method in enumerate(methods.lower().split()):
             words = re.findall(r"\w+", path) or ["page"]
             paths[path][method] = operation | {
                 "summary": endpoint.__doc__,
                 "operationId": "_".join([*words, method] if index else words),
                 "security": [{"token": []}] if needs_token else [],
-                "responses": responses,
+                "responses": {status: response | _RETURNED for status, response in responses.items()},
             }
     result = {"anyOf": [_ref("Prediction"), _ref("Error")], **record({"status": INTEGER}, name=TEXT)}
     schemas = {
         "Prediction": service.predictor.task.schema,
         "Results": record(results=array(result)),
         "Error": record(error=TEXT),
+        **_base64_schemas(),
         **_infer_schemas(service.info),
     }
     return {
@@ -107,6 +129,25 @@ def document(service: Service, guarded: Routes, unguarded: Routes) -> Schema:
             "schemas": schemas,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
+    }
+
+
+def _or_png(response: Schema) -> Schema:
+    description = "The answer. For one picture and `Accept: image/png`, the PNG itself."
+    return {"description": description, "content": {**response["content"], "image/png": {"schema": _FILE}}}
+
+
+def _base64_schemas() -> Schema:
+    text = {**TEXT, "description": "A picture's file as base64, or as a data: URL. No other URL is fetched."}
+    forms = [text, *(record(**{key: text}) for key in PICTURE_KEYS)]
+    forms += [record(**{key: record(b64=text)}) for key in PICTURE_KEYS[1:]]
+    pictures = {**array(_ref("Base64")), "minItems": 1}
+    options = {option["name"]: option["schema"] for option in _OPTIONS}
+    extras = {**options, "parameters": record(options)}
+    return {
+        "Base64": {"anyOf": forms},
+        "Images": {"oneOf": [record(extras, image=_ref("Base64")), record(extras, images=pictures)]},
+        "Instances": {"oneOf": [record(extras, instances=pictures), record(extras, inputs=pictures)]},
     }
 
 

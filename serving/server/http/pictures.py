@@ -1,19 +1,21 @@
-"""The routes that take pictures: `/predict`, SageMaker's `/invocations` and TorchServe's `/predictions`."""
+"""The routes that take pictures: `/predict` and its forms for SageMaker, TorchServe and KServe's v1."""
 
 import asyncio
-import math
-import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import orjson
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from torchcrate.serving.errors import RequestError
-from torchcrate.serving.server.http import uploads
+from torchcrate.serving.server.http import json_pictures, uploads
 from torchcrate.serving.server.http.intake import Body, with_body
+from torchcrate.serving.server.http.options import options_in, prefers_png
 from torchcrate.serving.server.http.paced import paced_response
+from torchcrate.serving.server.http.uploads import Upload, Uploads
+from torchcrate.serving.server.memory_budget import Claim
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.thread_pool import Worker
 from torchcrate.serving.tasks.base import Answer, Options
@@ -21,12 +23,11 @@ from torchcrate.serving.tasks.base import Answer, Options
 _INLINE_BYTES = 256 * 1024
 # A part is gathered, and then copied.
 _FORM_COPIES = 2
-_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 @with_body
 async def predict(service: Service, request: Request, body: Body) -> Response:
-    """Predict for one picture, or for several in a form"""
+    """Predict for one picture or several: the body itself, the files of a form, or base64 in JSON"""
     return await _answer(service, request, body, lambda prediction: prediction)
 
 
@@ -36,65 +37,119 @@ async def torchserve(service: Service, request: Request, body: Body) -> Response
     return await _answer(service, request, body, service.predictor.task.for_torchserve)
 
 
+async def v1_models(service: Service, request: Request) -> Response:
+    """The names of the models, in KServe's v1 protocol"""
+    return JSONResponse({"models": [service.name]})
+
+
+@with_body
+async def v1_predict(service: Service, request: Request, body: Body) -> Response:
+    """Predict for the instances of KServe's v1 protocol"""
+    given = await _parsed(service, body.take(), json_pictures.instances, json_pictures.memory)
+    options, names = _options(request, given), [picture.name for picture in given.pictures]
+    if problems := [f"{picture.name}: {picture.problem}" for picture in given.pictures if picture.problem]:
+        raise RequestError(400, problems[0])
+    results = await _each(
+        service, body.claim, given.pictures, lambda _, answer: orjson.dumps(answer), options
+    )
+    # The protocol has no place for one instance's error, and a client would take it for a prediction.
+    for name, result in zip(names, results, strict=True):
+        if isinstance(result, RequestError):
+            raise RequestError(result.status, f"{name}: {result}")
+    answers = [result for result in results if isinstance(result, bytes)]
+    return paced_response(request, _joined(b'{"predictions":[', answers))
+
+
 async def _answer(service: Service, request: Request, body: Body, shape: Callable[[Answer], Any]) -> Response:
-    options, claim = _options(request), body.claim
-    pictures = await _pictures(service, request.headers.get("content-type", ""), body.take())
-    if len(pictures) == 1:
-        picture = pictures.pop().data
-        content = await service.predict(claim, picture, lambda answer: orjson.dumps(shape(answer)), options)
-        return paced_response(request, [content])
-    failures: dict[int, Answer] = {}
+    given = await _uploads(service, request.headers.get("content-type", ""), body.take())
+    options, task = _options(request, given), service.predictor.task
+    if not given.is_list:
+        headers = {"Vary": "Accept"} if task.answers_png else {}
+        if as_png := task.answers_png and prefers_png(request.headers.get("accept", "")):
+            headers["Content-Type"] = "image/png"
+        encode = task.png if as_png else lambda answer: orjson.dumps(shape(answer))
+        content = await _predict(service, body.claim, given.pictures.pop(), encode, options)
+        return paced_response(request, [content], 200, headers)
 
-    async def result(index: int, picture: uploads.Upload) -> bytes:
-        def encode(prediction: Answer) -> bytes:
-            return orjson.dumps(shape({"name": picture.name, **prediction}))
+    def named(name: str, prediction: Answer) -> bytes:
+        return orjson.dumps(shape({"name": name, **prediction}))
 
+    names = [picture.name for picture in given.pictures]
+    results = await _each(service, body.claim, given.pictures, named, options)
+    failures = [result for result in results if isinstance(result, RequestError)]
+    status, opening = 200, b'{"results":['
+    if len(failures) == len(results):
+        status, opening = failures[0].status, b'{"error":%b,"results":[' % orjson.dumps(str(failures[0]))
+    entries = [
+        one
+        if isinstance(one, bytes)
+        else orjson.dumps({"name": name, "error": str(one), "status": one.status})
+        for name, one in zip(names, results, strict=True)
+    ]
+    return paced_response(request, _joined(opening, entries), status)
+
+
+async def _predict(
+    service: Service, claim: Claim, picture: Upload, encode: Callable[[Answer], bytes], options: Options
+) -> bytes:
+    if picture.problem:
+        raise RequestError(400, picture.problem)
+    return await service.predict(claim, picture.data, encode, options)
+
+
+async def _each(
+    service: Service,
+    claim: Claim,
+    pictures: list[Upload],
+    encode: Callable[[str, Answer], bytes],
+    options: Options,
+) -> list[bytes | RequestError]:
+    """Each picture's answer or failure. Empties `pictures`, so that each is freed once it is answered."""
+
+    async def result(picture: Upload) -> bytes | RequestError:
         try:
-            return await service.predict(claim, picture.data, encode, options)
+            return await _predict(service, claim, picture, partial(encode, picture.name), options)
         except RequestError as error:
-            reason = str(error.without_frames())
-            failures[index] = {"name": picture.name, "error": reason, "status": error.status}
-            return orjson.dumps(failures[index])
+            return error.without_frames()
 
     with service.queue_places(len(pictures), held=1):
         async with asyncio.TaskGroup() as group:
-            results = [group.create_task(result(*item)) for item in enumerate(pictures)]
-            pictures.clear()  # each is freed as its answer takes its place
-    status, opening = 200, b'{"results":['
-    if len(failures) == len(results):
-        status = failures[0]["status"]
-        opening = b'{"error":%b,"results":[' % orjson.dumps(failures[0]["error"])
-    separated = [part for task in results for part in (b",", task.result())]
-    return paced_response(request, [opening, *separated[1:], b"]}"], status)
+            tasks = [group.create_task(result(picture)) for picture in pictures]
+            pictures.clear()
+    return [task.result() for task in tasks]
 
 
-async def _pictures(service: Service, content_type: str, body: bytes) -> list[uploads.Upload]:
+def _joined(opening: bytes, entries: list[bytes]) -> list[bytes]:
+    separated = [part for entry in entries for part in (b",", entry)]
+    return [opening, *separated[1:], b"]}"]
+
+
+async def _uploads(service: Service, content_type: str, body: bytes) -> Uploads:
     """They take the body's place in the request's claim."""
-    if not uploads.is_form(body, content_type):
-        return [uploads.Upload(body)]
 
-    def parse(worker: Worker | None = None) -> list[uploads.Upload]:
-        if worker:
-            worker.reserve(_FORM_COPIES * len(body))
-        return uploads.form_pictures(body, content_type, service.config.max_queue)
+    def form(body: bytes, limit: int) -> Uploads:
+        pictures = uploads.form_pictures(body, content_type, limit)
+        return Uploads(pictures, len(pictures) > 1)
 
-    return parse() if len(body) <= _INLINE_BYTES else await service.pool.run(parse)
-
-
-def _options(request: Request) -> Options:
-    options: dict[str, Any] = {}
-    if top_k := request.query_params.get("top_k", "").strip():
-        if not ((count := _number(top_k)).is_integer() and count >= 1):
-            raise RequestError(422, f"top_k is {top_k[:40]!r}. Give a whole number from 1 up.")
-        options["top_k"] = int(count)
-    if min_score := request.query_params.get("min_score", "").strip():
-        if not 0 <= (score := _number(min_score)) <= 1:
-            raise RequestError(422, f"min_score is {min_score[:40]!r}. Give a number from 0 to 1.")
-        options["min_score"] = score
-    return Options(**options)
+    if json_pictures.is_json(body):
+        return await _parsed(service, body, json_pictures.images, json_pictures.memory)
+    if uploads.is_form(body, content_type):
+        return await _parsed(service, body, form, lambda body: _FORM_COPIES * len(body))
+    return Uploads([Upload(body)])
 
 
-def _number(text: str) -> float:
-    """NaN for anything but a decimal number. In a query, the `+` of an unescaped `1e+00` reads as a space."""
-    text = text.replace(" ", "+")
-    return float(text) if _NUMBER.fullmatch(text) else math.nan
+async def _parsed(
+    service: Service, body: bytes, parse: Callable[[bytes, int], Uploads], memory: Callable[[bytes], int]
+) -> Uploads:
+    def on_pool(worker: Worker) -> Uploads:
+        worker.reserve(memory(body))
+        return parse(body, service.config.max_queue)
+
+    if len(body) <= _INLINE_BYTES:
+        return parse(body, service.config.max_queue)
+    return await service.pool.run(on_pool)
+
+
+def _options(request: Request, given: Uploads) -> Options:
+    in_query = {key: value for key, value in request.query_params.items() if value.strip()}
+    return options_in({**given.options, **in_query})

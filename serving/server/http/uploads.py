@@ -1,6 +1,6 @@
 """The pictures in a request's body: the body itself, or the parts of a form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
@@ -17,6 +17,18 @@ class Upload:
     data: bytes
     name: str = ""  # the file's, or else the field's
     is_file: bool = True
+    problem: str | None = None  # why it has no data
+
+
+@dataclass(frozen=True)
+class Uploads:
+    pictures: list[Upload]
+    is_list: bool = False  # whether the client expects a list of answers
+    options: dict[str, str] = field(default_factory=dict)
+
+
+def too_many(limit: int) -> RequestError:
+    return RequestError(413, f"A request can hold {limit} pictures at most. Send them in several.")
 
 
 def is_form(body: bytes, content_type: str) -> bool:
@@ -31,7 +43,7 @@ def form_pictures(body: bytes, content_type: str, limit: int) -> list[Upload]:
 
     def end_part() -> None:
         if len(parts) >= limit + _SPARE_FIELDS:
-            raise RequestError(413, f"A request can hold {limit} pictures at most. Send them in several.")
+            raise too_many(limit)
         parts.append(_upload(bytes(headers), bytes(content)))
         headers.clear()
         content.clear()
