@@ -72,7 +72,7 @@ PING = {"responses": {"200": _json("Yes.", _OBJECT), "500": _json("No.", _OBJECT
 PREDICT = {
     "parameters": _OPTIONS,
     "requestBody": {"required": True, "content": _PICTURES},
-    "responses": {"200": _json("The answer.", {"oneOf": [_ref("Prediction"), _ref("Results")]}), **_FAILURES},
+    "responses": {"200": _json("The answer.", {"anyOf": [_ref("Prediction"), _ref("Results")]}), **_FAILURES},
 }
 TORCHSERVE = {**PREDICT, "responses": {"200": _json("The answer.", {}), **_FAILURES}}
 V1_MODELS = {"responses": {"200": _json("OK.", record(models=array(TEXT)))}}
@@ -98,7 +98,7 @@ def document(service: Service, guarded: Routes, unguarded: Routes) -> Schema:
         methods, path, endpoint, operation = route
         needs_token = service.config.token and route in guarded
         responses = dict(operation["responses"])
-        if operation in (PREDICT, TORCHSERVE) and service.predictor.task.answers_png:
+        if operation in (PREDICT, TORCHSERVE) and service.predictor.may_answer_png:
             responses["200"] = _or_png(responses["200"])
         if needs_token:
             responses["401"] = _json("The token is missing or wrong.", _ref("Error"))
@@ -113,9 +113,10 @@ def document(service: Service, guarded: Routes, unguarded: Routes) -> Schema:
                 "security": [{"token": []}] if needs_token else [],
                 "responses": {status: response | _RETURNED for status, response in responses.items()},
             }
-    result = {"anyOf": [_ref("Prediction"), _ref("Error")], **record({"status": INTEGER}, name=TEXT)}
+    answered = record(result=_ref("Prediction")) if service.predictor.reshapes else _ref("Prediction")
+    result = {"anyOf": [answered, _ref("Error")], **record({"status": INTEGER}, name=TEXT)}
     schemas = {
-        "Prediction": service.predictor.task.schema,
+        "Prediction": service.predictor.schema,
         "Results": record(results=array(result)),
         "Error": record(error=TEXT),
         **_base64_schemas(),

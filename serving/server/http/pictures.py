@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from torchcrate.serving.errors import RequestError
+from torchcrate.serving.predictor import Result
 from torchcrate.serving.server.http import json_pictures, uploads
 from torchcrate.serving.server.http.intake import Body, with_body
 from torchcrate.serving.server.http.options import options_in, prefers_png
@@ -18,7 +19,7 @@ from torchcrate.serving.server.http.uploads import Upload, Uploads
 from torchcrate.serving.server.memory_budget import Claim
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.thread_pool import Worker
-from torchcrate.serving.tasks.base import Answer, Options
+from torchcrate.serving.tasks.base import Options
 
 _INLINE_BYTES = 256 * 1024
 # A part is gathered, and then copied.
@@ -34,7 +35,7 @@ async def predict(service: Service, request: Request, body: Body) -> Response:
 @with_body
 async def torchserve(service: Service, request: Request, body: Body) -> Response:
     """Predict, and answer in TorchServe's form"""
-    return await _answer(service, request, body, service.predictor.task.for_torchserve)
+    return await _answer(service, request, body, service.predictor.for_torchserve)
 
 
 async def v1_models(service: Service, request: Request) -> Response:
@@ -60,19 +61,24 @@ async def v1_predict(service: Service, request: Request, body: Body) -> Response
     return paced_response(request, _joined(b'{"predictions":[', answers))
 
 
-async def _answer(service: Service, request: Request, body: Body, shape: Callable[[Answer], Any]) -> Response:
+async def _answer(service: Service, request: Request, body: Body, shape: Callable[[Result], Any]) -> Response:
     given = await _uploads(service, request.headers.get("content-type", ""), body.take())
-    options, task = _options(request, given), service.predictor.task
-    if not given.is_list:
-        headers = {"Vary": "Accept"} if task.answers_png else {}
-        if as_png := task.answers_png and prefers_png(request.headers.get("accept", "")):
+    options, predictor = _options(request, given), service.predictor
+    headers = {"Vary": "Accept"} if predictor.may_answer_png else {}
+    wants_png = predictor.may_answer_png and prefers_png(request.headers.get("accept", ""))
+
+    def encode(prediction: Result) -> bytes:
+        if wants_png and (png := predictor.png(prediction)):
             headers["Content-Type"] = "image/png"
-        encode = task.png if as_png else lambda answer: orjson.dumps(shape(answer))
+            return png
+        return orjson.dumps(shape(prediction))
+
+    if not given.is_list:
         content = await _predict(service, body.claim, given.pictures.pop(), encode, options)
         return paced_response(request, [content], 200, headers)
 
-    def named(name: str, prediction: Answer) -> bytes:
-        return orjson.dumps(shape({"name": name, **prediction}))
+    def named(name: str, prediction: Result) -> bytes:
+        return orjson.dumps(shape({"name": name, **predictor.as_object(prediction)}))
 
     names = [picture.name for picture in given.pictures]
     results = await _each(service, body.claim, given.pictures, named, options)
@@ -90,7 +96,7 @@ async def _answer(service: Service, request: Request, body: Body, shape: Callabl
 
 
 async def _predict(
-    service: Service, claim: Claim, picture: Upload, encode: Callable[[Answer], bytes], options: Options
+    service: Service, claim: Claim, picture: Upload, encode: Callable[[Result], bytes], options: Options
 ) -> bytes:
     if picture.problem:
         raise RequestError(400, picture.problem)
@@ -101,7 +107,7 @@ async def _each(
     service: Service,
     claim: Claim,
     pictures: list[Upload],
-    encode: Callable[[str, Answer], bytes],
+    encode: Callable[[str, Result], bytes],
     options: Options,
 ) -> list[bytes | RequestError]:
     """Each picture's answer or failure. Empties `pictures`, so that each is freed once it is answered."""
