@@ -83,6 +83,37 @@ def detector(path):
     return _write(path, _DETECTOR, constants, lambda x: found, **changes)
 
 
+def inverter(path, channels=3, factor=1, **changes):
+    """Answers with the picture's negative, `factor` times as large."""
+    graph = f"""
+    inverter (float[N, {channels}, 32, 32] input) => (float[N, {channels}, H, W] output) {{
+        negative = Neg(input)
+        output = Resize(negative, , scales)
+    }}"""
+    grey = {"channels": "grey", "mean": (0.5,), "std": (0.5,)} if channels == 1 else {}
+    changes = {
+        "task": "image",
+        "labels": (),
+        "recipe": Recipe(**{**vars(_whole_picture()), **grey}),
+        "input": TensorSpec("input", "float32", (-1, channels, 32, 32)),
+        **changes,
+    }
+    constants = {"scales": np.float32([1, 1, factor, factor])}
+    return _write(path, graph, constants, lambda x: {"output": -x.repeat(factor, 1).repeat(factor, 2)}, **changes)
+
+
+def grey_inverter(path):
+    return inverter(path, channels=1)
+
+
+def multilabel(path):
+    return classifier(path, task="multilabel")
+
+
+def embedder(path):
+    return classifier(path, task="embedding", labels=())
+
+
 def _whole_picture():
     return Recipe(**{**vars(RECIPE), "fit": "stretch"})
 

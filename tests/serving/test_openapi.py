@@ -29,11 +29,13 @@ UNTYPED_BODIES = {
     "include-path-regex": "^/(predict|invocations)|/infer$|:predict$",
     "checks": {"positive_data_acceptance": {"expected-statuses": [200, 400]}},
 }
+FUZZED = ("classifier", "detector", "segmenter", "grey_inverter")
+OTHERS = ("multilabel", "embedder", "inverter")
 # The other routes are the same for every task.
 ONLY_BY_TASK = {"exclude-path-regex": "^/predict$|model./infer$", "enabled": False}
 
 
-@pytest.fixture(scope="module", params=["classifier", "detector", "segmenter"])
+@pytest.fixture(scope="module", params=[*FUZZED, *OTHERS])
 def served(request, tmp_path_factory):
     work = tmp_path_factory.mktemp(request.param)
     with started(getattr(folders, request.param)(work / "model"), work, token="s3cret") as server:
@@ -55,6 +57,7 @@ def test_the_document_lists_every_route(server):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("served", FUZZED, indirect=True)
 def test_schemathesis_finds_no_disagreement(served, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -77,7 +80,9 @@ def test_schemathesis_finds_no_disagreement(served, tmp_path, monkeypatch):
 def test_answers_match_the_document(served):
     """Generated requests hold no picture and no whole tensor, so they never get an answer."""
     server, schema = served
-    tensor = {"name": "input", "datatype": "FP32", "shape": [1, 3, 32, 32], "data": [0.5] * 3072}
+    channels = server.http.get(f"/v2/models/{folders.NAME}").json()["inputs"][0]["shape"][1]
+    shape = [1, channels, 32, 32]
+    tensor = {"name": "input", "datatype": "FP32", "shape": shape, "data": [0.5] * (channels * 1024)}
     for path, status, body in [
         ("/predict", 200, {"content": RED}),
         ("/predict", 200, {"files": [("f", RED), ("f", HEIC)]}),
