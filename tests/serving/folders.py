@@ -99,7 +99,9 @@ def inverter(path, channels=3, factor=1, **changes):
         **changes,
     }
     constants = {"scales": np.float32([1, 1, factor, factor])}
-    return _write(path, graph, constants, lambda x: {"output": -x.repeat(factor, 1).repeat(factor, 2)}, **changes)
+    return _write(
+        path, graph, constants, lambda x: {"output": -x.repeat(factor, 1).repeat(factor, 2)}, **changes
+    )
 
 
 def grey_inverter(path):

@@ -61,7 +61,9 @@ def test_a_page_can_read_answers_and_errors(shared, status, path, body, token):
 
 def test_another_site_cannot(shared):
     assert ALLOWED not in shared.http.options("/predict", headers={"Origin": OTHER, **PREFLIGHT}).headers
-    assert ALLOWED not in shared.http.post("/predict", content=RED, headers={"Origin": OTHER, **TOKEN}).headers
+    assert (
+        ALLOWED not in shared.http.post("/predict", content=RED, headers={"Origin": OTHER, **TOKEN}).headers
+    )
 
 
 @pytest.mark.parametrize("ending", [":predict", "%3Apredict", ":predict%0A"])

@@ -29,8 +29,8 @@ UNTYPED_BODIES = {
     "include-path-regex": "^/(predict|invocations)|/infer$|:predict$",
     "checks": {"positive_data_acceptance": {"expected-statuses": [200, 400]}},
 }
-FUZZED = ("classifier", "detector", "segmenter", "grey_inverter")
-OTHERS = ("multilabel", "embedder", "inverter")
+FUZZED = ("classifier", "detector", "segmenter")
+OTHERS = ("multilabel", "embedder", "inverter", "grey_inverter")
 # The other routes are the same for every task.
 ONLY_BY_TASK = {"exclude-path-regex": "^/predict$|model./infer$", "enabled": False}
 

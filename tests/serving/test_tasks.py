@@ -63,7 +63,9 @@ def enlarger(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", ["/predict", "/invocations", f"/predictions/{NAME}"])
-@pytest.mark.parametrize("body", [{"content": RED}, {"files": {"f": RED}}, {"json": {"image": TEXT}}], ids=range(3))
+@pytest.mark.parametrize(
+    "body", [{"content": RED}, {"files": {"f": RED}}, {"json": {"image": TEXT}}], ids=range(3)
+)
 def test_the_png_itself(enlarger, path, body):
     response = enlarger.http.post(path, headers=PNG, **body)
     assert (response.headers["Content-Type"], response.headers["Vary"]) == ("image/png", "Accept")

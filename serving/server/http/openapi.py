@@ -104,7 +104,9 @@ def document(service: Service, guarded: Routes, unguarded: Routes) -> Schema:
             responses["401"] = _json("The token is missing or wrong.", _ref("Error"))
         if names := re.findall("{(.+?)}", path):
             responses["404"] = _json("The server has no such model or version.", _ref("Error"))
-        paths[path]["parameters"] = [*(in_path[name] for name in names), _REQUEST_ID]
+            paths[path]["parameters"] = [in_path[name] for name in names]
+        if "requestBody" in operation:
+            operation = operation | {"parameters": [*operation.get("parameters", ()), _REQUEST_ID]}
         for index, method in enumerate(methods.lower().split()):
             words = re.findall(r"\w+", path) or ["page"]
             paths[path][method] = operation | {
