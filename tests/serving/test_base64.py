@@ -6,6 +6,7 @@ import json
 import socket
 import tracemalloc
 from contextlib import suppress
+from urllib.parse import urlencode
 
 import pytest
 
@@ -110,6 +111,9 @@ MISTAKES = {
     "no `image`": {"picture": TEXT},
     ":predict": {"instances": [{"b64": TEXT}]},
     "twice": JSON,
+    "no JSON around it": TEXT.encode(),
+    "in place of json=": urlencode({"image": TEXT}).encode(),
+    "fetches no URLs": b"https://pictures.invalid/cat.png",
     "not an object": [TEXT],
     "double quotes": str({"image": TEXT}).encode(),
     "cannot be read": JSON[:-9].encode(),

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from typing import Any
 
 from torchcrate.serving.errors import RequestError
@@ -13,6 +14,8 @@ PICTURE_KEYS = ("b64", "image", "image_bytes", "data", "body")
 OPTION_KEYS = ("top_k", "min_score")
 _URL_KEYS = ("url", "urls", "uri", "image_url", "image_urls", "imageUrl")
 _IMAGES = 'Send {"image": "<base64>"} or {"images": ["<base64>", ...]}, or the picture itself as the body.'
+_UNWRAPPED = re.compile(rb"(b')?(data:image/|/9j/|iVBORw0|UklGR)")  # JPEG, PNG and WebP in base64
+_URL_ENCODED = re.compile(rb"images?=")
 _INSTANCES = 'Send {"instances": [{"b64": "<base64>"}, ...]}.'
 # The body as text and its strings take 4 bytes per character if one is an emoji. Decoding copies them again.
 _MEMORY_PER_BYTE = 10
@@ -24,6 +27,17 @@ def is_json(body: bytes) -> bool:
     """By content, since clients send any Content-Type. No picture begins like this."""
     encoding = "utf-16" if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     return body[:1024].decode(encoding, "replace").lstrip(" \t\r\n").startswith(("{", "[", '"'))
+
+
+def why_misplaced(body: bytes) -> str | None:
+    """For a body that was meant as one of these and is no JSON."""
+    if _UNWRAPPED.match(body):
+        return f"This is base64 text with no JSON around it. {_IMAGES}"
+    if _URL_ENCODED.match(body):
+        return (
+            f"This is a URL-encoded form, as Python's requests makes for data= in place of json=. {_IMAGES}"
+        )
+    return base64_text.NO_URLS if body.startswith((b"http://", b"https://")) else None
 
 
 def memory(body: bytes) -> int:

@@ -141,7 +141,7 @@ async def _uploads(service: Service, content_type: str, body: bytes) -> Uploads:
         return await _parsed(service, body, json_pictures.images, json_pictures.memory)
     if uploads.is_form(body, content_type):
         return await _parsed(service, body, form, lambda body: _FORM_COPIES * len(body))
-    return Uploads([Upload(body)])
+    return Uploads([Upload(body, problem=json_pictures.why_misplaced(body))])
 
 
 async def _parsed(
