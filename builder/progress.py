@@ -19,11 +19,12 @@ _counting = Lock()
 
 @dataclass(eq=False)
 class Step:
-    """Running work. `total` and `done` count bytes, where that is known."""
+    """Running work. `total` and `done` count bytes, or else `unit`, where that is known."""
 
     title: str
     total: int | None = None
     done: int = 0
+    unit: str | None = None
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -39,9 +40,11 @@ running: list[Step] = []
 
 
 @contextmanager
-def step(title: str, total: int | None = None, quiet: bool = False) -> Iterator[Step]:
+def step(
+    title: str, total: int | None = None, quiet: bool = False, unit: str | None = None
+) -> Iterator[Step]:
     """Mark slow work. Any thread may have a step open."""
-    current = Step(title, total)
+    current = Step(title, total, unit=unit)
     level = logging.DEBUG if quiet else logging.INFO
     log.log(level, "%s...", title, extra={"step": current})
     running.append(current)

@@ -51,10 +51,16 @@ _OTHERS = {
     "gzip": rb"\x1f\x8b",
     "base64 text": rb"\"?(data:image/|/9j/|iVBORw0)",
 }
+_UNOPENED_PHOTOGRAPHS = ("HEIC (HEIF)", "Canon raw (CR3)", "JPEG XL", "JPEG 2000", "OpenEXR", "DICOM")
 
 
 def is_listed(data: bytes) -> bool:
     return _match(_LISTED, data) is not None
+
+
+def is_picture(data: bytes) -> bool:
+    """Whether a file that begins so is a photograph, even of a format that is not opened."""
+    return is_listed(data) or _match(_OTHERS, data) in _UNOPENED_PHOTOGRAPHS
 
 
 def why_unopened(data: bytes) -> str:

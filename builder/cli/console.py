@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
@@ -65,6 +66,8 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 def _describe(step: progress.Step) -> str:
     share = f"{progress.human_size(step.done)} of {progress.human_size(step.total)}, " if step.total else ""
+    if step.unit:
+        share = f"{step.done:,} of {step.total:,} {step.unit}, "
     return f"{step.title}... {share}{step.seconds:.0f} s"
 
 
@@ -82,7 +85,9 @@ def _spinners() -> Iterator[None]:
 
     def draw() -> Group:
         frame = spinner.render(_stderr.get_time())
-        return Group(*(Text(f"{frame} {_describe(step)}") for step in progress.running[:]))
+        steps = progress.running[:]
+        bars = (ProgressBar(step.total, step.done, width=60) for step in steps if step.unit)
+        return Group(*(Text(f"{frame} {_describe(step)}") for step in steps), *bars)
 
     with Live(console=_stderr, get_renderable=draw, transient=True, redirect_stdout=sys.stdout.isatty()):
         yield

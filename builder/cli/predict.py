@@ -1,10 +1,11 @@
-"""`predict`: a model folder's answers for some pictures, without a container or a server."""
+"""`predict`: a model folder's answers for pictures, without a container or a server."""
 
 import json
 import os
-from functools import cache
+import sys
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,24 +13,22 @@ from torchcrate.builder import progress
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.options import command
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.preprocessing.errors import PictureError
-from torchcrate.serving.errors import last_line
+from torchcrate.serving.errors import ConfigError
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.predict.config import read_config
+from torchcrate.serving.predict.shard import COUNT_HELP, INDEX_HELP, Shard
 
-if TYPE_CHECKING:
-    from torchcrate.preprocessing.pipeline import Prepared
-    from torchcrate.serving.outputs import Row
-    from torchcrate.serving.runtimes.base import Model
+_MODEL_REMEDY = "Check that forward takes any picture. If the GPU is the cause, set TORCHCRATE_DEVICE=cpu."
 
 
 @command()
 @click.argument("path", metavar="FOLDER", type=click.Path(path_type=Path), envvar="FOLDER")
 @click.argument(
     "pictures",
-    metavar="PICTURE...",
+    metavar="PICTURE_OR_DIR...",
     nargs=-1,
     required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=click.Path(exists=True, path_type=Path),
     envvar="PICTURE",
 )
 @click.option(
@@ -49,66 +48,79 @@ if TYPE_CHECKING:
     envvar="DRAW",
     help="Draw the answer on the picture, or save one that is a picture: to a .png file, or into a folder.",
 )
+@click.option("--shard-index", type=int, envvar="TORCHCRATE_SHARD_INDEX", help=INDEX_HELP)
+@click.option("--shard-count", type=int, envvar="TORCHCRATE_SHARD_COUNT", help=COUNT_HELP)
 def predict_command(
-    path: Path, pictures: tuple[Path, ...], top_k: int, min_score: float, draw: Path | None, as_json: bool
+    path: Path,
+    pictures: tuple[Path, ...],
+    top_k: int,
+    min_score: float,
+    draw: Path | None,
+    shard_index: int | None,
+    shard_count: int | None,
+    as_json: bool,
 ) -> None:
     """Print a model folder's predictions, one line of JSON per picture.
 
-    With several pictures, or --json, each line also names its picture.
+    A folder is searched for pictures at any depth. With a folder, several pictures or --json, each line
+    also names its picture.
     """
     from torchcrate.builder.cli import drawings
-    from torchcrate.serving import runtimes
-    from torchcrate.serving.checks import selfcheck, stored_answer
-    from torchcrate.serving.predictor import Predictor
+    from torchcrate.serving.predict.job import Job
     from torchcrate.serving.tasks.base import Options
 
     folder = ModelFolder.open(path)
-    info, predictor = folder.info, Predictor(folder.info)
-    if draw and not predictor.task.drawable:
+    has_folders = any(picture.is_dir() for picture in pictures)
+    alone = len(pictures) == 1 and not has_folders
+    try:
+        shard, config = Shard.read(shard_index, shard_count, os.environ), read_config(os.environ)
+    except ConfigError as error:
+        raise InputError(str(error)) from error
+    if not has_folders:  # a speed-up takes longer to set up than it saves on a few pictures
+        config = replace(config, speed_ups=("none",))
+    if draw and has_folders:
+        raise InputError(
+            "--draw takes pictures, and no folder of them.", "Name the pictures, as in DIR/*.jpg."
+        )
+    job = Job(folder, pictures, shard, config)
+    if draw and not (job.predictor.task.drawable or job.predictor.reshapes):
         raise InputError(
             "--draw: this model's outputs are not classes, boxes, a mask or a picture.", "Leave it out."
         )
     targets = drawings.targets(draw, pictures, folder) if draw else {}
-    if folder.answer_file:
-        sample, expected = selfcheck.read_proof(folder)
-        stored_answer.require_same(folder, expected, sample)
+    for warning in shard.warnings(os.environ):
+        progress.warn(warning)
 
-    @cache
-    def loaded() -> "Model":
-        model = runtimes.load(folder, os.environ.get("TORCHCRATE_DEVICE", "").strip().lower() or "auto")
-        progress.note("Running %s on: %s", info.file, model.device_name)
-        return model
-
-    failed = 0
-    for picture in pictures:
-        about = {"picture": str(picture)} if as_json or len(pictures) > 1 else {}
-        try:
-            prepared = predictor.preprocess(data := picture.read_bytes())
-            row = _run(model := loaded(), prepared, picture)
-            # A picture may also be too large for its answer.
-            result = predictor.postprocess(row, prepared, Options(top_k, min_score))
-        except PictureError as error:
-            if len(pictures) == 1:
-                raise InputError(f"{picture}: {error}") from error
-            failed += 1
-            console.error(InputError(f"{picture}: {error}"))
-            console.result(json.dumps(line := {**about, "error": str(error)}), line, as_json)
-            continue
-        if target := targets.get(picture):
-            drawings.save(predictor.draw(data, result), target)
-            progress.note("Drew %s", target)
-        details = {"artifact": str(folder.model_file), "method": info.method, "device": model.device}
-        console.result(json.dumps(about | result), about | details | result, as_json)
-    if failed:
-        raise InputError(f"{failed} of {len(pictures)} pictures could not be read.")
-
-
-def _run(model: "Model", prepared: "Prepared", picture: Path) -> "Row":
-    try:
-        (row,) = model.run(prepared.array[None])
-    except Exception as error:  # each runtime has its own kinds
-        raise StepError(
-            f"The model failed on {picture}: {last_line(error)}.",
-            "Check that forward takes any picture. If the GPU is the cause, set TORCHCRATE_DEVICE=cpu.",
-        ) from error
-    return row
+    lines = sys.stdout
+    with redirect_stdout(sys.stderr):  # a hook may print
+        model = job.load(config.device or "auto")
+        progress.note("Running %s on: %s", folder.info.file, model.device_name)
+        details = {"artifact": str(folder.model_file), "method": folder.info.method, "device": model.device}
+        bar = nullcontext() if alone else progress.step("Predicting", job.total, quiet=True, unit="files")
+        with bar as step:
+            for outcome in job.outcomes(model, Options(top_k, min_score)):
+                picture = outcome.entry.path
+                if step:
+                    step.advance(1)
+                if outcome.skipped:
+                    progress.log.debug("Skipped %r: %s", picture, outcome.skipped)
+                    continue
+                if outcome.error:
+                    if outcome.model_failed:
+                        failure: InputError | StepError = StepError(outcome.error, _MODEL_REMEDY)
+                    else:
+                        failure = (InputError if outcome.bad_file else StepError)(
+                            f"{picture}: {outcome.error}"
+                        )
+                    if alone:
+                        raise failure
+                    console.error(failure)
+                elif target := targets.get(Path(picture)):
+                    drawings.save(job.predictor.draw(outcome.data, outcome.result), target)
+                    progress.note("Drew %s", target)
+                line = job.line(outcome, details if as_json else {})
+                print(json.dumps(outcome.result if alone and not as_json else line), file=lines, flush=True)
+    if status := job.exit_status():
+        raise (InputError if status == InputError.exit_status else StepError)(job.summary())
+    if not alone or shard.count > 1:
+        progress.note("%s", job.summary())

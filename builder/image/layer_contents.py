@@ -27,7 +27,8 @@ _CUDA_LAYERS = {
     "cuda-math": "nvidia-(cufft|curand|cusolver|cusparse)(-cu[0-9]+)?",
     "cuda-core": "(nvidia|cuda)-.*",
 }
-_SERVE = b"#!/usr/bin/env python3\nfrom torchcrate.serving.main import main\n\nmain()\n"
+_COMMANDS = {"serve": "torchcrate.serving.main", "predict": "torchcrate.serving.predict.main"}
+_SCRIPT = "#!/usr/bin/env python3\nfrom {} import main\n\nmain()\n"
 
 
 def server_packages(platform: str, extra: str = "") -> list[str]:
@@ -99,6 +100,8 @@ def _server_layer() -> Layer:
         for file in [_PACKAGE / "__init__.py", *files]
         if file.suffix in (".py", ".html", ".json", ".binpb") and not file.name.startswith(".")
     }
-    return layers.layer_of_files(
-        "server", sources, tar.from_bytes("usr/local/bin/serve", _SERVE, executable=True)
-    )
+    commands = [
+        tar.from_bytes(f"usr/local/bin/{name}", _SCRIPT.format(module).encode(), executable=True)
+        for name, module in _COMMANDS.items()
+    ]
+    return layers.layer_of_files("server", sources, *commands)
