@@ -136,14 +136,16 @@ def test_predict_gives_a_line_a_picture(exported, pictures):
     assert isinstance(result.exception, InputError)
 
 
-def test_predict_explains_a_model_that_fails(exported, monkeypatch):
-    def fail(model, batch):
+def test_predict_explains_a_model_that_fails(exported, pictures, monkeypatch):
+    def fail(model, batch, real=TorchModel.run):
+        if batch[0, 0].std() > 0.1:  # the self-check's photograph
+            return real(model, batch)
         raise RuntimeError("CUDA out of memory")
 
     folder = exported().folder
     monkeypatch.setattr(TorchModel, "run", fail)
-    error = predict(folder.path, CAT)[1].exception
-    assert isinstance(error, StepError) and f"{CAT}: CUDA out of memory" in error.problem
+    error = predict(folder.path, red := pictures / "Red" / "red.JPG")[1].exception
+    assert isinstance(error, StepError) and f"{red}: CUDA out of memory" in error.problem
 
 
 def test_predict_draws(tmp_path):
