@@ -1,26 +1,20 @@
-"""Checks a request of raw tensors, and runs it within the memory budget, for any transport."""
+"""Checks a request of the Open Inference Protocol, for any transport. It holds a batch or pictures."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
-from torchcrate.serving.outputs import Batch, Row
-from torchcrate.serving.server.config import MIB
-from torchcrate.serving.server.memory_budget import Claim
-from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.thread_pool import Worker
+from torchcrate.serving.outputs import Batch
+from torchcrate.serving.tasks.base import Options
 
 MAX_ROWS = 4096
-# A tensor is stacked, serialised, joined to the rest and compressed; as text, each float takes 16 bytes.
-_BINARY_COPIES = 4
-_JSON_COPIES = 10
-_MEMORY_PER_NAMED_CLASS = 256
+PICTURE_INPUT = "image"
+_LENGTH_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +22,7 @@ class Output:
     name: str
     binary: bool
     classes: int = 0  # how many of the best to name, in place of the tensor
+    is_answer: bool = False  # the JSON that /predict gives, rather than a tensor of the model
 
 
 @dataclass(frozen=True)
@@ -41,39 +36,57 @@ class TensorRequest:
             raise RequestError(400, "The input holds NaN or infinity, or a number too large for FP32.")
 
 
-async def answer_tensors(
-    service: Service, claim: Claim, request: TensorRequest, encode: Callable[[list[Row]], bytes]
-) -> bytes:
-    """`encode` runs on the pool. Its result takes the place of all else in `claim`: drop `request` then."""
-    count, body_size, config = len(request.inputs), claim.size, service.config
-    # A small request can ask for gigabytes of masks, so every row counts as the largest one so far.
-    largest = {output.name: 0 for output in request.outputs}
-    earlier: list[Row] = []
+@dataclass(frozen=True)
+class PictureRequest:
+    pictures: list[bytes]
+    outputs: tuple[Output, ...]
+    options: Options
+    id: str | None = None
 
-    def keep(worker: Worker) -> None:
-        # Copies, since a row would keep its whole batch alive.
-        earlier.extend({name: row[name].copy() for name in largest} for row in rows)
 
-    def respond(worker: Worker) -> bytes:
-        worker.reserve(encoding_size)
-        return encode([*earlier, *rows])
+def takes_pictures(inputs: Sequence[tuple[object, object]], info: ModelInfo) -> bool:
+    """From each input's name and datatype. The model's own input may be called `image` too."""
+    if list(inputs) not in ([(info.input.name, "FP32")], [(PICTURE_INPUT, "BYTES")]):
+        raise RequestError(
+            400,
+            f"The model takes one input, named {info.input.name!r}, whose `datatype` must be FP32. "
+            f"For picture files, send instead one named {PICTURE_INPUT!r}, of BYTES.",
+        )
+    return inputs[0][1] == "BYTES"
 
-    # One batch at a time, so that a large request does not hold up the others.
-    starts = range(0, count, service.info.batch_size)
-    for start in starts:
-        async with service.infer(request.inputs[start : start + starts.step]) as rows:
-            largest = {name: max(size, *(row[name].nbytes for row in rows)) for name, size in largest.items()}
-            row_size = sum(largest.values())
-            encoding_size = count * sum(_encoding_size(one, largest[one.name]) for one in request.outputs)
-            _check(encoding_size, config.decode_memory_mb, "TORCHCRATE_DECODE_MEMORY_MB")
-            _check(body_size + count * row_size, config.buffer_mb, "TORCHCRATE_BUFFER_MB")
-            if start == starts[-1]:
-                content = await service.pool.run(respond)
-            else:
-                claim.add(body_size + starts[-1] * row_size - claim.size)
-                await service.pool.run(keep)
-    claim.add_answer(len(content), in_place_of=claim.size)
-    return content
+
+def answer_name(info: ModelInfo) -> str:
+    """An output of the model keeps its name."""
+    name = "answer"
+    while any(spec.name == name for spec in info.outputs):
+        name += "_"
+    return name
+
+
+def output_names(info: ModelInfo, pictures: bool) -> list[str]:
+    return [spec.name for spec in info.outputs] + ([answer_name(info)] if pictures else [])
+
+
+def checked_outputs(
+    asked: Iterable[tuple[object, bool, int]], info: ModelInfo, pictures: bool
+) -> tuple[Output, ...]:
+    """From each one's name, whether it is binary, and its number of classes."""
+    names, answer = output_names(info, pictures), answer_name(info)
+    flat = [spec.name for spec in info.outputs if len(spec.shape) == 2]
+    outputs: dict[str, Output] = {}
+    for name, binary, classes in asked:
+        if name == answer and not pictures:
+            raise RequestError(400, f"The output {answer!r} needs pictures. Send the input {PICTURE_INPUT!r}.")
+        if not isinstance(name, str) or name not in names or name in outputs:
+            raise RequestError(
+                400, f"Ask for each output at most once. The model's outputs are {', '.join(names)}."
+            )
+        if classes < 0 or (classes and name not in flat):
+            raise RequestError(
+                400, "`classification` takes a number from 1 up, on an output of the shape [batch, classes]."
+            )
+        outputs[name] = Output(name, binary, classes, name == answer)
+    return tuple(outputs.values())
 
 
 def datatype(dtype: str | np.dtype[Any]) -> str:
@@ -101,29 +114,27 @@ def from_binary(binary: memoryview, shape: list[int]) -> Batch:
     return np.require(np.frombuffer(binary, "<f4").reshape(shape), np.float32, ["ALIGNED"])
 
 
-def stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Pictures have different numbers of detections, so shorter rows are filled with zeros."""
-    sides = map(max, zip(*(array.shape for array in arrays), strict=True))
-    stacked = np.zeros((len(arrays), *sides), arrays[0].dtype)
-    for index, array in enumerate(arrays):
-        stacked[index, ...][tuple(slice(side) for side in array.shape)] = array
-    return stacked
+def picture_count(shape: list[int], most: int) -> int:
+    """Triton's clients write a batch of files as [N, 1]."""
+    if not shape or shape[0] < 1 or shape[1:] not in ([], [1]):
+        raise RequestError(400, f"The shape of {PICTURE_INPUT!r} is {shape[:8]}. Give [N] for N pictures.")
+    if shape[0] > most:
+        raise RequestError(413, f"A request can hold {most} pictures at most. Send them in several.")
+    return shape[0]
 
 
-def best(values: NDArray[Any], count: int, labels: Sequence[str] | None) -> list[str]:
-    order = np.argsort(-values.astype(np.float64), kind="stable")[:count]
-    return [f"{values[index]:f}:{index}" + (f":{labels[index]}" if labels else "") for index in order]
-
-
-def _encoding_size(output: Output, size: int) -> int:
-    copies = _BINARY_COPIES if output.binary else _JSON_COPIES
-    return copies * size + min(output.classes, size // 4) * _MEMORY_PER_NAMED_CLASS
-
-
-def _check(size: int, limit_mb: int, variable: str) -> None:
-    if size > limit_mb * MIB:
+def pictures_from_binary(binary: memoryview, count: int) -> list[bytes]:
+    pictures: list[bytes] = []
+    while len(pictures) < count:
+        end = _LENGTH_BYTES + int.from_bytes(binary[:_LENGTH_BYTES], "little")
+        if end > len(binary):
+            break
+        pictures.append(bytes(binary[_LENGTH_BYTES:end]))
+        binary = binary[end:]
+    if len(pictures) < count or binary:
         raise RequestError(
-            413,
-            f"The answer would take {size // MIB + 1} MiB, and the limit is {limit_mb} MiB ({variable}). "
-            "Send fewer rows, ask only for the `outputs` that you need, as binary data, or use /predict.",
+            400,
+            f"The data of {PICTURE_INPUT!r} does not match its shape, [{count}]. "
+            "Each file must follow its length, in 4 bytes, little-endian.",
         )
+    return pictures

@@ -9,7 +9,7 @@ from torchcrate.serving.server import request_id
 from torchcrate.serving.server.http.intake import Endpoint
 from torchcrate.serving.server.http.json_pictures import PICTURE_KEYS
 from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.tensor_requests import MAX_ROWS, input_shape
+from torchcrate.serving.server.tensor_requests import MAX_ROWS, PICTURE_INPUT, input_shape, output_names
 from torchcrate.serving.tasks.base import Options
 from torchcrate.serving.tasks.schema import INTEGER, NUMBER, TEXT, Schema, array, record
 
@@ -167,13 +167,19 @@ def _infer_schemas(info: ModelInfo) -> Schema:
     tensor = record(
         data | parameters, name={"const": info.input.name}, datatype={"const": "FP32"}, shape=shape
     )
-    names = [spec.name for spec in info.outputs]
+    count = {"type": "array", "prefixItems": [sides[0], {"const": 1}], "minItems": 1, "maxItems": 2}
+    files = {"data": {**array({"type": ["string", "array"]}), "description": "Picture files, in base64."}}
+    pictures = record(
+        files | parameters, name={"const": PICTURE_INPUT}, datatype={"const": "BYTES"}, shape=count
+    )
+    inputs = {**array({"anyOf": [tensor, pictures]}), "minItems": 1, "maxItems": 1}
+    names = output_names(info, pictures=True)
     wanted = {**array(record(parameters, name={"enum": names})), "uniqueItems": True}
     extras = {"id": {"type": ["string", "null"]}, "outputs": optional(wanted), **parameters}
     output = record(
         {"data": array({}), "parameters": _OBJECT}, name=TEXT, datatype=TEXT, shape=array(INTEGER)
     )
     return {
-        "InferRequest": record(extras, inputs={**array(tensor), "minItems": 1, "maxItems": 1}),
+        "InferRequest": record(extras, inputs=inputs),
         "InferResponse": record({"id": TEXT}, model_name=TEXT, model_version=TEXT, outputs=array(output)),
     }

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 import orjson
 
-from torchcrate.serving import tasks
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.server import memory
 from torchcrate.serving.server import tensor_requests as core
-from torchcrate.serving.server.tensor_requests import Output, TensorRequest
+from torchcrate.serving.server.tensor_requests import Output, PictureRequest, TensorRequest
+from torchcrate.serving.server.v2_answers import Tensor
+from torchcrate.serving.server.options import options_from
 
 _Kind = TypeVar("_Kind")
 _KIND_NAMES = {
@@ -34,7 +35,7 @@ def json_length(header: str | None, body: bytes) -> int:
     return int(header)
 
 
-def parse(body: bytes, header: str | None, info: ModelInfo) -> TensorRequest:
+def parse(body: bytes, header: str | None, info: ModelInfo, most_pictures: int) -> TensorRequest | PictureRequest:
     length = json_length(header, body)
     binary = memoryview(body)[length:]
     if header is not None and length == 0:
@@ -46,37 +47,41 @@ def parse(body: bytes, header: str | None, info: ModelInfo) -> TensorRequest:
     except orjson.JSONDecodeError as error:
         raise _bad(f"The request is not JSON: {error}. Pictures go to /predict.") from None
     identifier = None if request.get("id") is None else _typed(request["id"], str, "`id`")
-    outputs = _outputs(request, info)
-    return TensorRequest(_input(request, binary, info), outputs, identifier)
+    inputs = [_typed(item, dict, "An input") for item in _typed(request.get("inputs"), list, "`inputs`")]
+    has_pictures = core.takes_pictures([(item.get("name"), item.get("datatype")) for item in inputs], info)
+    outputs = _outputs(request, info, has_pictures)
+    sides = _typed(inputs[0].get("shape"), list, "The input's `shape`")
+    shape = [_typed(side, int, "Each side in `shape`") for side in sides]
+    if has_pictures:
+        count = core.picture_count(shape, most_pictures)
+        data = _json_data(inputs[0], binary)
+        pictures = core.pictures_from_binary(binary, count) if data is None else _from_base64(data, count)
+        return PictureRequest(pictures, outputs, options_from(_parameters(request)), identifier)
+    core.checked_shape(shape, info)
+    data = _json_data(inputs[0], binary)
+    batch = core.from_binary(binary, shape) if data is None else _from_json(data, shape)
+    return TensorRequest(batch, outputs, identifier)
 
 
 def encode(
-    inference: TensorRequest, rows: Sequence[Row], info: ModelInfo, name: str
+    inference: TensorRequest | PictureRequest, rows: Sequence[Row], info: ModelInfo, name: str
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if tensors follow that."""
     described, tails = [], []
     for output in inference.outputs:
-        array = core.stacked([row[output.name] for row in rows])
-        kind = core.datatype(array.dtype)
-        item: dict[str, Any] = {"name": output.name, "datatype": kind, "shape": array.shape}
-        if output.classes:
-            task = tasks.named(info.task)
-            labels = info.labels if task.has_scores and not task.has_background else None
-            texts = [text for row in array for text in core.best(row.ravel(), output.classes, labels)]
-            item.update(datatype="BYTES", shape=[len(rows), len(texts) // len(rows)], data=texts)
-            tail = b"".join(len(data).to_bytes(4, "little") + data for data in map(str.encode, texts))
-        elif output.binary:
-            tail = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-        elif np.isfinite(array).all():
-            item["data"] = array.ravel()
+        tensor = Tensor.of(output, rows, info)
+        item: dict[str, Any] = {"name": output.name, "datatype": tensor.datatype, "shape": tensor.shape}
+        if output.binary:
+            tails.append(tensor.to_binary())
+            item["parameters"] = {"binary_data_size": len(tails[-1])}
+        elif isinstance(tensor.data, list):
+            item["data"] = tensor.data
+        elif np.isfinite(tensor.data).all():
+            item["data"] = tensor.data.ravel()
         else:
             raise RequestError(
                 500, f"The output {output.name!r} holds NaN or infinity, which JSON cannot carry."
             )
-        if output.binary:
-            item.pop("data", None)
-            item["parameters"] = {"binary_data_size": len(tail)}
-            tails.append(tail)
         described.append(item)
     echo = {} if inference.id is None else {"id": inference.id}
     response = {"model_name": name, "model_version": "1", **echo, "outputs": described}
@@ -84,23 +89,24 @@ def encode(
     return b"".join([head, *tails]), len(head) if tails else None
 
 
-def _input(request: dict[str, Any], binary: memoryview, info: ModelInfo) -> Batch:
-    inputs = _typed(request.get("inputs"), list, "`inputs`")
-    if len(inputs) != 1 or _typed(inputs[0], dict, "An input").get("name") != info.input.name:
-        raise _bad(f"The model takes one input, named {info.input.name!r}.")
-    tensor = inputs[0]
-    if tensor.get("datatype") != "FP32":
-        raise _bad("The input's `datatype` must be FP32.")
-    sides = _typed(tensor.get("shape"), list, "The input's `shape`")
-    shape = core.checked_shape([_typed(side, int, "Each side in `shape`") for side in sides], info)
+def _json_data(tensor: dict[str, Any], binary: memoryview) -> list[Any] | None:
+    """None where the data follows the JSON."""
     size = _parameter(tensor, "binary_data_size", int)
     if (size or 0) != len(binary):
         raise _bad(f"`binary_data_size` is {size or 0}, and {len(binary)} bytes follow the JSON.")
     if size is None:
-        return _from_json(_typed(tensor.get("data"), list, "The input's `data`"), shape)
+        return _typed(tensor.get("data"), list, "The input's `data`")
     if tensor.get("data"):
         raise _bad("The input has both `data` and `binary_data_size`. Give one.")
-    return core.from_binary(binary, shape)
+    return None
+
+
+def _from_base64(data: list[Any], count: int) -> list[bytes]:
+    """JSON cannot carry a file's bytes."""
+    texts = [item[0] if isinstance(item, list) and len(item) == 1 else item for item in data]
+    if len(texts) != count:
+        raise _bad(f"The shape takes {count} pictures, and `data` has {len(texts)}.")
+    return [decoded(_typed(text, str, "Each picture in `data`")) for text in texts]
 
 
 def _from_json(data: list[Any], shape: list[int]) -> Batch:
@@ -115,28 +121,28 @@ def _from_json(data: list[Any], shape: list[int]) -> Batch:
         return np.array(data, np.float32).reshape(shape)
 
 
-def _outputs(request: dict[str, Any], info: ModelInfo) -> tuple[Output, ...]:
-    names = [spec.name for spec in info.outputs]
+def _outputs(request: dict[str, Any], info: ModelInfo, has_pictures: bool) -> tuple[Output, ...]:
     all_binary = bool(_parameter(request, "binary_data_output", bool))
-    outputs: dict[str, Output] = {}
-    for item in _typed(request.get("outputs") or [{"name": name} for name in names], list, "`outputs`"):
-        name = _typed(item, dict, "An output").get("name")
-        if name not in names or name in outputs:
-            raise _bad(f"Ask for each output at most once. The model's outputs are {', '.join(names)}.")
-        binary, classes = _parameter(item, "binary_data", bool), _parameter(item, "classification", int) or 0
-        if classes < 0 or (classes and len(info.outputs[names.index(name)].shape) != 2):
-            raise _bad(
-                "`classification` takes a number from 1 up, on an output of the shape [batch, classes]."
-            )
-        outputs[name] = Output(name, all_binary if binary is None else binary, classes)
-    return tuple(outputs.values())
+
+    def asked(item: dict[str, Any]) -> tuple[object, bool, int]:
+        binary, classes = _parameter(item, "binary_data", bool), _parameter(item, "classification", int)
+        return item.get("name"), all_binary if binary is None else binary, classes or 0
+
+    every = [{"name": name} for name in core.output_names(info, has_pictures)]
+    items = _typed(request.get("outputs") or every, list, "`outputs`")
+    return core.checked_outputs((asked(_typed(item, dict, "An output")) for item in items), info, has_pictures)
 
 
-def _parameter(holder: dict[str, Any], name: str, kind: type[_Kind]) -> _Kind | None:
+def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
     parameters = _typed(holder.get("parameters") or {}, dict, "`parameters`")
     if "shared_memory_region" in parameters:
         raise _bad("Shared memory is not supported. Send tensors in the body.")
-    return None if parameters.get(name) is None else _typed(parameters[name], kind, f"`{name}`")
+    return parameters
+
+
+def _parameter(holder: dict[str, Any], name: str, kind: type[_Kind]) -> _Kind | None:
+    value = _parameters(holder).get(name)
+    return None if value is None else _typed(value, kind, f"`{name}`")
 
 
 def _typed(value: object, kind: type[_Kind], what: str) -> _Kind:

@@ -15,7 +15,8 @@ from torchcrate.serving.server.http import tensors
 from torchcrate.serving.server.http.intake import Body, with_body
 from torchcrate.serving.server.http.paced import paced_response
 from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.tensor_requests import TensorRequest, answer_tensors, datatype, input_shape
+from torchcrate.serving.server.tensor_requests import PictureRequest, TensorRequest
+from torchcrate.serving.server import v2_answers, v2_metadata
 from torchcrate.serving.server.thread_pool import Worker
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -28,44 +29,30 @@ _MEMORY_PER_BINARY_BYTE = 2
 
 async def server_metadata(service: Service, request: Request) -> Response:
     """The server's metadata"""
-    extensions = ["binary_tensor_data", "classification", "model_configuration"]
-    return JSONResponse({"name": "torchcrate", "version": __version__, "extensions": extensions})
+    return JSONResponse(v2_metadata.server())
 
 
 async def model_metadata(service: Service, request: Request) -> Response:
     """The model's inputs and outputs"""
-    return JSONResponse({"name": service.name, "versions": ["1"], **_signature(service.info)})
+    return JSONResponse(v2_metadata.model(service))
 
 
 async def model_config(service: Service, request: Request) -> Response:
     """The model's configuration, in Triton's form"""
-    signature = _signature(service.info)
-
-    def described(name: str, datatype: str, shape: list[int]) -> dict[str, Any]:
-        return {"name": name, "data_type": f"TYPE_{datatype}", "dims": shape[1:]}
-
-    return JSONResponse(
-        {
-            "name": service.name,
-            "platform": signature["platform"],
-            "max_batch_size": service.info.batch_size,
-            "input": [{**described(**tensor), "format": "FORMAT_NCHW"} for tensor in signature["inputs"]],
-            "output": [described(**tensor) for tensor in signature["outputs"]],
-        }
-    )
+    return JSONResponse(v2_metadata.configuration(service))
 
 
 @with_body
 async def infer(service: Service, request: Request, body: Body) -> Response:
-    """Open Inference Protocol: a normalised FP32 batch in, the model's raw outputs out"""
+    """Open Inference Protocol: a normalised FP32 batch or picture files in, the model's outputs out"""
     coding = _accepted_coding(request.headers.get("accept-encoding", ""))
     headers = {"Content-Encoding": coding} if coding else {}
 
-    def parse(worker: Worker) -> TensorRequest:
+    def parse(worker: Worker) -> TensorRequest | PictureRequest:
         data, header = body.take(), request.headers.get(_JSON_LENGTH)
         length = tensors.json_length(header, data)
         worker.reserve(_MEMORY_PER_JSON_BYTE * length + _MEMORY_PER_BINARY_BYTE * (len(data) - length))
-        return tensors.parse(data, header, service.info)
+        return tensors.parse(data, header, service.info, service.config.max_queue)
 
     def encode(rows: list[Row]) -> bytes:
         content, length = tensors.encode(inference, rows, service.info, service.name)
@@ -74,21 +61,8 @@ async def infer(service: Service, request: Request, body: Body) -> Response:
         return zlib.compress(content, 1, _WINDOW_BITS[coding]) if coding else content
 
     inference = await service.pool.run(parse)
-    # The inputs take the body's place, and `0,` is shorter than its float.
-    body.claim.add(max(0, inference.inputs.nbytes - body.claim.size))
-    content = await answer_tensors(service, body.claim, inference, encode)
+    content = await v2_answers.answer(service, body.claim, inference, encode)
     return paced_response(request, [content], 200, headers)
-
-
-def _signature(info: ModelInfo) -> dict[str, Any]:
-    return {
-        "platform": runtimes.for_format(info.format, info.runtime).formats[info.format],
-        "inputs": [{"name": info.input.name, "datatype": "FP32", "shape": input_shape(info)}],
-        "outputs": [
-            {"name": spec.name, "datatype": datatype(spec.dtype), "shape": [-1, *spec.shape[1:]]}
-            for spec in info.outputs
-        ],
-    }
 
 
 def _accepted_coding(header: str) -> str | None:

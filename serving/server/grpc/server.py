@@ -1,0 +1,84 @@
+"""The table of calls, and the transport that serves them."""
+
+import asyncio
+import time
+from typing import Any
+
+import grpc
+
+from torchcrate.serving import logs
+from torchcrate.serving.errors import ConfigError
+from torchcrate.serving.server.grpc import calls, health, inference
+from torchcrate.serving.server.grpc.protocol import HEALTH, INFERENCE, Method
+from torchcrate.serving.server.service import Service
+
+# These need no token, as over HTTP.
+_HEALTH_CALLS = {
+    (INFERENCE, "ServerLive"): health.server_live,
+    (INFERENCE, "ServerReady"): health.server_ready,
+    (INFERENCE, "ModelReady"): health.model_ready,
+    (HEALTH, "Check"): health.check,
+    (HEALTH, "Watch"): health.watch,
+}
+_GUARDED_CALLS = {
+    (INFERENCE, "ServerMetadata"): inference.server_metadata,
+    (INFERENCE, "ModelMetadata"): inference.model_metadata,
+    (INFERENCE, "ModelConfig"): inference.model_config,
+    (INFERENCE, "ModelInfer"): inference.model_infer,
+}
+_LARGEST_MESSAGE = 2**31 - 1
+# What a call may send before its turn to be read.
+_WINDOW_BYTES = 256 * 1024
+# gRPC does not show its connections. A client that has called this lately is taken to be there.
+_RECENT_SECONDS = 5
+
+
+class GrpcServer:
+    """Make it on the event loop."""
+
+    def __init__(self, service: Service, port: int) -> None:
+        self.should_exit = False
+        self._service = service
+        self._recent_until = 0.0
+        # Apart, so that a probe never waits for uploads.
+        self._readers = {False: calls.Readers(service, most=8), True: calls.Readers(service, most=2)}
+        options = {
+            "grpc.max_receive_message_length": min(service.config.max_body, _LARGEST_MESSAGE),
+            "grpc.so_reuseport": 0,  # or two servers could share a port, and each answer some calls
+            "grpc.http2.bdp_probe": 0,  # it would widen the window
+            "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
+        }
+        handlers: dict[str, dict[str, Any]] = {INFERENCE: {}, HEALTH: {}}
+        for (owner, name), endpoint in (_HEALTH_CALLS | _GUARDED_CALLS).items():
+            handlers[owner][name] = self._handler(Method(owner, name), endpoint, (owner, name) in _HEALTH_CALLS)
+        generic = [grpc.method_handlers_generic_handler(*item) for item in handlers.items()]
+        self._server = grpc.aio.server(handlers=generic, options=list(options.items()))
+        self._port = self._listen(service.config.host, port)
+
+    async def serve_clients(self) -> None:
+        await self._server.start()
+        logs.event("listening for gRPC", host=self._service.config.host, port=self._port)
+        while not self.should_exit:
+            await asyncio.sleep(0.1)
+        await self._server.stop(self._service.config.drain_timeout)
+
+    def has_clients(self) -> bool:
+        return time.monotonic() < self._recent_until
+
+    def _listen(self, host: str, port: int) -> int:
+        try:
+            return int(self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}"))
+        except RuntimeError as error:
+            raise ConfigError(
+                f"Cannot listen for gRPC on {host} port {port}. Choose another TORCHCRATE_GRPC_PORT."
+            ) from error
+
+    def _handler(self, method: Method, endpoint: calls.Endpoint, is_health: bool) -> Any:
+        async def handle(_requests: object, context: Any) -> None:
+            self._recent_until = time.monotonic() + _RECENT_SECONDS
+            call = calls.Call(self._service, method, context, self._readers[is_health])
+            await calls.handle(call, context, endpoint, is_health)
+
+        # On the wire a single message is a stream of one. As a stream, a call can be refused before its
+        # message is read, and its answer counts in the budget until it has been sent.
+        return grpc.stream_stream_rpc_method_handler(handle)
