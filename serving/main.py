@@ -10,13 +10,17 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from torchcrate.serving import cpus, logs
-from torchcrate.serving.errors import ServingError, last_line
+from torchcrate.serving.errors import ConfigError, ServingError, last_line
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.listener import listen
+
+if TYPE_CHECKING:
+    from torchcrate.serving.server.lifecycle import Transport
+    from torchcrate.serving.server.service import Service
 
 _TERMINATION_LOG = "/dev/termination-log"
 _LIGHT_MODEL_BYTES = 1_000_000
@@ -58,7 +62,10 @@ def serve(
     async def run() -> NoReturn:
         try:
             service = Service(folder.info, config, threads)
-            await Server(folder, service, on_ready).run([HttpServer(service, listener)])
+            transports: list[Transport] = [HttpServer(service, listener)]
+            if config.grpc_port is not None:
+                transports.append(_grpc_server(service, host, config.grpc_port))
+            await Server(folder, service, on_ready).run(transports)
         except Exception as error:
             _fail(error)
         logs.event("stopped")
@@ -71,6 +78,17 @@ def serve(
     from torchcrate.serving.server.service import Service
 
     uvloop.run(run())
+
+
+def _grpc_server(service: "Service", host: str, port: int) -> "Transport":
+    try:
+        from torchcrate.serving.server.grpc.server import GrpcServer
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"TORCHCRATE_GRPC_PORT is set, and gRPC's packages are missing ({error}). If a lock file "
+            "left them out of this image, run `torchcrate lock --refresh` and build it again."
+        ) from error
+    return GrpcServer(service, host, port)
 
 
 def _exit_on_signals() -> None:

@@ -76,7 +76,10 @@ def server_of(
         "TORCHCRATE_LOG_FORMAT": "json",
         "TORCHCRATE_DEVICE": "gpu" if require_gpu else environment.get("TORCHCRATE_DEVICE") or "auto",
     }
-    options = {"environment": variables, "ports": {f"{PORT}/tcp": address}}
+    ports = {f"{PORT}/tcp": address}
+    if grpc_port := Config.read(variables).grpc_port:
+        ports[f"{grpc_port}/tcp"] = (address[0], grpc_port)
+    options = {"environment": variables, "ports": ports}
     gpus = engine.gpu_requests() if image.export.folder.info.device == "gpu" else []
     with ExitStack() as stack:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import yaml
 
+from torchcrate.builder.image.metadata import GRPC_PORT
 from torchcrate.builder.kubernetes.names import labels
 from torchcrate.builder.kubernetes.pod import pod_template
 from torchcrate.builder.kubernetes.workload import Object, Workload
@@ -63,8 +64,10 @@ def _deployment(workload: Workload) -> Object:
 
 
 def _service(workload: Workload) -> Object:
-    port = {"name": "http", "port": SERVICE_PORT, "targetPort": "http"}
-    return _object(workload, "v1", "Service", {"selector": labels(workload.name), "ports": [port]})
+    ports = [{"name": "http", "port": SERVICE_PORT, "targetPort": "http"}]
+    if workload.settings.grpc:
+        ports.append({"name": "grpc", "port": GRPC_PORT, "targetPort": "grpc", "appProtocol": "kubernetes.io/h2c"})
+    return _object(workload, "v1", "Service", {"selector": labels(workload.name), "ports": ports})
 
 
 def _autoscaler(workload: Workload) -> Object:

@@ -1,7 +1,7 @@
 """The pod, which a Deployment and an InferenceService share."""
 
 from torchcrate.builder import cache
-from torchcrate.builder.image.metadata import PORT, USER_ID
+from torchcrate.builder.image.metadata import GRPC_PORT, PORT, USER_ID
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, labels
 from torchcrate.builder.kubernetes.resources import GPU, resources
 from torchcrate.builder.kubernetes.workload import Object, Workload
@@ -59,10 +59,12 @@ def _spec(workload: Workload) -> Object:
 
 def _container(workload: Workload) -> Object:
     kserve = workload.settings.kserve
+    # KServe routes to the first, and gives its Service the others under their own numbers.
+    ports = {"http": PORT, **({"grpc": GRPC_PORT} if workload.settings.grpc else {})}
     return {
         "name": "kserve-container" if kserve else "server",
         "image": str(workload.image),
-        "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
+        "ports": [{"name": name, "containerPort": port, "protocol": "TCP"} for name, port in ports.items()],
         "env": _environment(workload),
         "resources": resources(workload),
         # Ten minutes to load, warm up and pass the self-check.
@@ -90,6 +92,8 @@ def _environment(workload: Workload) -> list[Object]:
         name, _, key = settings.token_secret.partition(":")
         source = {"secretKeyRef": {"name": name, "key": key or "token"}}
         variables.append({"name": "TORCHCRATE_TOKEN", "valueFrom": source})
+    if settings.grpc:
+        variables.append({"name": "TORCHCRATE_GRPC_PORT", "value": str(GRPC_PORT)})
     if settings.kserve:
         variables.append({"name": "PROTOCOL", "value": "v2"})
         # KServe's clients call the model by the object's name, which may differ from the model's.

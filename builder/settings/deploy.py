@@ -123,6 +123,7 @@ class DeploySettings(Group):
     prometheus: Switch = Field(
         False, description="Annotate the pods for Prometheus to scrape.", json_schema_extra=PREFIXED
     )
+    grpc: Switch = Field(False, description="Serve gRPC too, on port 8081.", json_schema_extra=PREFIXED)
     kserve: Switch = Field(False, description="A KServe InferenceService instead of Deployment and Service.")
     kserve_public: Switch = Field(
         False,

@@ -1,11 +1,12 @@
 """From settings to pods, which run a named image or the one that the settings build."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, TorchcrateError
-from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.image.metadata import GRPC_LABEL, ModelFacts
 from torchcrate.builder.kubernetes import release
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import check_for_kserve, object_name
@@ -78,9 +79,13 @@ def resolve(settings: Settings, *, may_push: bool) -> tuple[Workload, dict[str, 
         else:
             image = _pinned(image, settings.push)
             facts = _facts_of(image, settings.push)
+        if settings.deploy.grpc:
+            _require_grpc(inspection.find_labels(image, settings.push), image)
         details = {"artifact": facts.file, "method": facts.method, "image": settings.deploy.image}
     else:
         pushed = push.push_image(settings) if may_push else push.planned(settings)
+        if settings.deploy.grpc:
+            _require_grpc(pushed.image.labels, pushed.reference)
         if not may_push:
             command = report.next_command("push", settings)
             progress.note("Nothing was pushed. The cluster can pull this digest after: %s", command)
@@ -91,6 +96,15 @@ def resolve(settings: Settings, *, may_push: bool) -> tuple[Workload, dict[str, 
     workload = Workload(name, image, facts, settings.deploy, weights_known)
     warn_of_surprises(workload)
     return workload, details | {"reference": str(image), "name": name}
+
+
+def _require_grpc(labels: Mapping[str, str], image: Reference) -> None:
+    """An image of 0.1.0 would ignore the port, and its pods would still turn ready."""
+    if GRPC_LABEL not in labels:
+        raise InputError(
+            f"GRPC is set, and {image} has no gRPC: it was built by torchcrate 0.1.0, or under its lock file.",
+            "Build it again, after `torchcrate lock --refresh` if you have a lock file; or leave GRPC out.",
+        )
 
 
 def _facts_of(image: Reference, settings: PushSettings) -> ModelFacts:

@@ -50,3 +50,12 @@ if can_install && [ ! -d .venv/newer-docker ]; then
     unpack_newer_docker "$PWD/.venv/newer-docker" ||
         echo "warning: that Docker is out of reach or does not run here, so the containerd store's tests are skipped."
 fi
+
+# KServe's and Triton's gRPC clients pin an older protobuf than .venv has.
+if [ ! .venv/clients/.installed -nt requirements-clients.lock ]; then
+    echo "Installing KServe's and Triton's clients into .venv/clients."
+    quietly .venv/bin/python -m venv --clear .venv/clients
+    quietly .venv/clients/bin/python -m pip install --no-deps --require-hashes -r requirements-clients.lock ||
+        fail "The clients could not be installed." "Check the network and pip's index, then run the command again."
+    touch .venv/clients/.installed
+fi

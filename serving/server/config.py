@@ -68,6 +68,7 @@ def _origins(text: str) -> tuple[str, ...]:
 class Config:
     host: str = _setting("0.0.0.0", str)
     port: int = _setting(8080, _whole(0, 65535))
+    grpc_port: int | None = _setting(None, _whole(0, 65535))  # None: no gRPC
     device: str | None = _setting(None, _choice("gpu", "cpu", "auto"))  # None: the model's own
     token: str | None = _setting(None, _token, secret=True)
     cors_origins: tuple[str, ...] = _setting((), _origins)
@@ -110,7 +111,7 @@ class Config:
         for setting, variable in zip(fields(cls), cls.variables(), strict=True):
             text = environment.get(variable, "").strip()
             # A Kubernetes Service named torchcrate sets TORCHCRATE_PORT=tcp://... in every pod near it.
-            if not text or (setting.name == "port" and text.startswith("tcp://")):
+            if not text or (setting.name.endswith("port") and text.startswith("tcp://")):
                 continue
             try:
                 values[setting.name] = setting.metadata["parse"](text)

@@ -11,7 +11,7 @@ from torchcrate.serving.server import tensor_requests as core
 from torchcrate.serving.server import v2_answers, v2_metadata
 from torchcrate.serving.server.grpc.calls import Call
 from torchcrate.serving.server.memory_budget import Claim
-from torchcrate.serving.server.options import options_from
+from torchcrate.serving.server.options import options_in
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.tensor_requests import PictureRequest, TensorRequest
 from torchcrate.serving.server.thread_pool import Worker
@@ -88,7 +88,7 @@ def _checked(message: Any, service: Service) -> TensorRequest | PictureRequest:
         raise RequestError(400, f"The shape {shape} takes {count} values, and `{field}` has {len(typed)}.")
     if has_pictures:
         pictures = list(typed) if typed else core.pictures_from_binary(memoryview(raw[0]), count)
-        options = options_from({name: _value(message, name) for name in ("top_k", "min_score")})
+        options = options_in({name: _value(message, name) for name in ("top_k", "min_score")})
         return PictureRequest(pictures, outputs, options, message.id)
     if typed:
         return TensorRequest(np.fromiter(typed, np.float32, count).reshape(shape), outputs, message.id)

@@ -36,7 +36,7 @@ _RECENT_SECONDS = 5
 class GrpcServer:
     """Make it on the event loop."""
 
-    def __init__(self, service: Service, port: int) -> None:
+    def __init__(self, service: Service, host: str, port: int) -> None:
         self.should_exit = False
         self._service = service
         self._recent_until = 0.0
@@ -53,11 +53,11 @@ class GrpcServer:
             handlers[owner][name] = self._handler(Method(owner, name), endpoint, (owner, name) in _HEALTH_CALLS)
         generic = [grpc.method_handlers_generic_handler(*item) for item in handlers.items()]
         self._server = grpc.aio.server(handlers=generic, options=list(options.items()))
-        self._port = self._listen(service.config.host, port)
+        self._host, self._port = host, self._listen(host, port)
 
     async def serve_clients(self) -> None:
         await self._server.start()
-        logs.event("listening for gRPC", host=self._service.config.host, port=self._port)
+        logs.event("listening for gRPC", host=self._host, port=self._port)
         while not self.should_exit:
             await asyncio.sleep(0.1)
         await self._server.stop(self._service.config.drain_timeout)

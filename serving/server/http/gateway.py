@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from torchcrate.serving import logs
 from torchcrate.serving.errors import CLIENT_LEFT, RequestError
 from torchcrate.serving.server import request_id
+from torchcrate.serving.server.auth import is_authorised
 from torchcrate.serving.server.service import Service
 
 # The scope's key for an ExitStack that closes once the answer has been sent.
@@ -79,7 +80,7 @@ class _Exchange:
     def __init__(self, service: Service, headers: Headers, receive: Receive, send: Send) -> None:
         self._service, self._receive, self._send = service, receive, send
         self.id = request_id.taken_or_made(headers.get(request_id.HEADER))
-        self.authorised = _authorised(headers, service.config.token)
+        self.authorised = is_authorised(headers.get("authorization", ""), service.config.token)
         self._unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         self._awaits_continue = "expect" in headers
         self._lingers = False
@@ -114,19 +115,6 @@ class _Exchange:
                     while self._unread:
                         await self.receive()
             await self._send({"type": "http.response.body"})
-
-
-def _authorised(headers: Headers, token: str | None) -> bool:
-    if token is None:
-        return True
-    scheme, _, credentials = headers.get("authorization", "").partition(" ")
-    given = credentials.strip().encode("latin-1")
-    if scheme.lower() == "basic":
-        try:
-            given = base64.b64decode(given).partition(b":")[2]
-        except ValueError:
-            return False
-    return scheme.lower() in ("bearer", "basic") and hmac.compare_digest(given, token.encode())
 
 
 def _unauthorised(path: str) -> HTTPException:

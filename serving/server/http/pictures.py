@@ -13,7 +13,8 @@ from torchcrate.serving.errors import RequestError
 from torchcrate.serving.predictor import Result
 from torchcrate.serving.server.http import json_pictures, uploads
 from torchcrate.serving.server.http.intake import Body, with_body
-from torchcrate.serving.server.http.options import options_in, prefers_png
+from torchcrate.serving.server.http.options import prefers_png
+from torchcrate.serving.server.options import options_in
 from torchcrate.serving.server.http.paced import paced_response
 from torchcrate.serving.server.http.uploads import Upload, Uploads
 from torchcrate.serving.server.memory_budget import Claim

@@ -11,10 +11,11 @@ from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.server import memory
+from torchcrate.serving.server.http import base64_text
 from torchcrate.serving.server import tensor_requests as core
 from torchcrate.serving.server.tensor_requests import Output, PictureRequest, TensorRequest
 from torchcrate.serving.server.v2_answers import Tensor
-from torchcrate.serving.server.options import options_from
+from torchcrate.serving.server.options import options_in
 
 _Kind = TypeVar("_Kind")
 _KIND_NAMES = {
@@ -56,7 +57,7 @@ def parse(body: bytes, header: str | None, info: ModelInfo, most_pictures: int) 
         count = core.picture_count(shape, most_pictures)
         data = _json_data(inputs[0], binary)
         pictures = core.pictures_from_binary(binary, count) if data is None else _from_base64(data, count)
-        return PictureRequest(pictures, outputs, options_from(_parameters(request)), identifier)
+        return PictureRequest(pictures, outputs, options_in(_parameters(request)), identifier)
     core.checked_shape(shape, info)
     data = _json_data(inputs[0], binary)
     batch = core.from_binary(binary, shape) if data is None else _from_json(data, shape)
@@ -106,7 +107,10 @@ def _from_base64(data: list[Any], count: int) -> list[bytes]:
     texts = [item[0] if isinstance(item, list) and len(item) == 1 else item for item in data]
     if len(texts) != count:
         raise _bad(f"The shape takes {count} pictures, and `data` has {len(texts)}.")
-    return [decoded(_typed(text, str, "Each picture in `data`")) for text in texts]
+    try:
+        return [base64_text.decoded(_typed(text, str, "Each picture in `data`")) for text in texts]
+    except ValueError as error:
+        raise _bad(str(error)) from None
 
 
 def _from_json(data: list[Any], shape: list[int]) -> Batch:
