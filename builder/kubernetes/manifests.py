@@ -66,7 +66,9 @@ def _deployment(workload: Workload) -> Object:
 def _service(workload: Workload) -> Object:
     ports = [{"name": "http", "port": SERVICE_PORT, "targetPort": "http"}]
     if workload.settings.grpc:
-        ports.append({"name": "grpc", "port": GRPC_PORT, "targetPort": "grpc", "appProtocol": "kubernetes.io/h2c"})
+        ports.append(
+            {"name": "grpc", "port": GRPC_PORT, "targetPort": "grpc", "appProtocol": "kubernetes.io/h2c"}
+        )
     return _object(workload, "v1", "Service", {"selector": labels(workload.name), "ports": ports})
 
 

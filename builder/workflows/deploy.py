@@ -102,7 +102,7 @@ def _require_grpc(labels: Mapping[str, str], image: Reference) -> None:
     """An image of 0.1.0 would ignore the port, and its pods would still turn ready."""
     if GRPC_LABEL not in labels:
         raise InputError(
-            f"GRPC is set, and {image} has no gRPC: it was built by torchcrate 0.1.0, or under its lock file.",
+            f"GRPC is set, and {image} has no gRPC: torchcrate 0.1.0 built it, or wrote its lock file.",
             "Build it again, after `torchcrate lock --refresh` if you have a lock file; or leave GRPC out.",
         )
 

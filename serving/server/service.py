@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
@@ -85,12 +85,21 @@ class Service:
             self.in_flight -= 1
 
     async def predict(
-        self, claim: Claim, picture: bytes, encode: Callable[[Answer], bytes], options: Options
+        self,
+        claim: Claim,
+        picture: bytes,
+        encode: Callable[[Answer], bytes] | None,
+        options: Options,
+        keep: Callable[[Row], Awaitable[None]] | None = None,
     ) -> bytes:
-        """The encoded answer takes the place of `picture` in `claim`."""
+        """The encoded answer takes the place of `picture` in `claim`. Without `encode` it is empty.
+
+        `keep` may copy the model's outputs, before a hook can change them.
+        """
         predictor = self.predictor
 
         def answer(worker: Worker) -> bytes:
+            assert encode
             worker.reserve(size)
             stoppable = replace(options, check=worker.check)
             return encode(predictor.postprocess(reserved.rows[0], prepared, stoppable))
@@ -99,7 +108,11 @@ class Service:
             async with self.budget.tensors.reserve(1) as reserved:
                 prepared = await self.pool.run(lambda worker: predictor.preprocess(picture, worker.reserve))
                 await self._run(prepared.array[None], reserved)
-                if size := predictor.task.answer_bytes(reserved.rows[0], self.info, prepared.placement):
+                if keep:
+                    await keep(reserved.rows[0])
+                if encode is None:
+                    content = b""
+                elif size := predictor.task.answer_bytes(reserved.rows[0], self.info, prepared.placement):
                     content = await self.pool.run(answer)
                 else:
                     content = encode(predictor.postprocess(reserved.rows[0], prepared, options))

@@ -76,7 +76,9 @@ def checked_outputs(
     outputs: dict[str, Output] = {}
     for name, binary, classes in asked:
         if name == answer and not pictures:
-            raise RequestError(400, f"The output {answer!r} needs pictures. Send the input {PICTURE_INPUT!r}.")
+            raise RequestError(
+                400, f"The output {answer!r} needs pictures. Send the input {PICTURE_INPUT!r}."
+            )
         if not isinstance(name, str) or name not in names or name in outputs:
             raise RequestError(
                 400, f"Ask for each output at most once. The model's outputs are {', '.join(names)}."

@@ -36,6 +36,8 @@ def test_health_and_metadata(client, server):
     assert {"live": True, "ready": True}.items() <= server.http.get("/v2/health/ready").json().items()
     assert {"binary_tensor_data", "classification"} <= set(client.get_server_metadata()["extensions"])
     assert client.get_model_metadata(NAME) == {
+        "picture_input": {"name": "image", "datatype": "BYTES", "shape": [-1]},
+        "answer_output": {"name": "answer", "datatype": "BYTES", "shape": [-1]},
         "name": NAME,
         "versions": ["1"],
         "platform": "onnx_onnxv1",

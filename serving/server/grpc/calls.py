@@ -79,7 +79,8 @@ class Call:
                     data = await self._context.read()
             except TimeoutError:
                 raise RequestError(
-                    408, f"The message did not arrive within {config.upload_timeout} s (TORCHCRATE_UPLOAD_TIMEOUT)."
+                    408,
+                    f"The message took over {config.upload_timeout} s to arrive (TORCHCRATE_UPLOAD_TIMEOUT).",
                 ) from None
         if not isinstance(data, bytes):
             # gRPC has answered a message that is too large by itself, and does not tell this apart.

@@ -50,7 +50,9 @@ class GrpcServer:
         }
         handlers: dict[str, dict[str, Any]] = {INFERENCE: {}, HEALTH: {}}
         for (owner, name), endpoint in (_HEALTH_CALLS | _GUARDED_CALLS).items():
-            handlers[owner][name] = self._handler(Method(owner, name), endpoint, (owner, name) in _HEALTH_CALLS)
+            handlers[owner][name] = self._handler(
+                Method(owner, name), endpoint, (owner, name) in _HEALTH_CALLS
+            )
         generic = [grpc.method_handlers_generic_handler(*item) for item in handlers.items()]
         self._server = grpc.aio.server(handlers=generic, options=list(options.items()))
         self._host, self._port = host, self._listen(host, port)
@@ -67,7 +69,9 @@ class GrpcServer:
 
     def _listen(self, host: str, port: int) -> int:
         try:
-            return int(self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}"))
+            return int(
+                self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            )
         except RuntimeError as error:
             raise ConfigError(
                 f"Cannot listen for gRPC on {host} port {port}. Choose another TORCHCRATE_GRPC_PORT."

@@ -1,8 +1,6 @@
 """Middleware for every request: the token, errors as JSON, headers, metrics and the log."""
 
 import asyncio
-import base64
-import hmac
 import logging
 import time
 from collections.abc import Callable, Mapping

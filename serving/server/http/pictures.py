@@ -14,10 +14,10 @@ from torchcrate.serving.predictor import Result
 from torchcrate.serving.server.http import json_pictures, uploads
 from torchcrate.serving.server.http.intake import Body, with_body
 from torchcrate.serving.server.http.options import prefers_png
-from torchcrate.serving.server.options import options_in
 from torchcrate.serving.server.http.paced import paced_response
 from torchcrate.serving.server.http.uploads import Upload, Uploads
 from torchcrate.serving.server.memory_budget import Claim
+from torchcrate.serving.server.options import options_in
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.thread_pool import Worker
 from torchcrate.serving.tasks.base import Options

@@ -11,11 +11,11 @@ from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.server import memory
-from torchcrate.serving.server.http import base64_text
 from torchcrate.serving.server import tensor_requests as core
+from torchcrate.serving.server.http import base64_text
+from torchcrate.serving.server.options import options_in
 from torchcrate.serving.server.tensor_requests import Output, PictureRequest, TensorRequest
 from torchcrate.serving.server.v2_answers import Tensor
-from torchcrate.serving.server.options import options_in
 
 _Kind = TypeVar("_Kind")
 _KIND_NAMES = {
@@ -36,7 +36,9 @@ def json_length(header: str | None, body: bytes) -> int:
     return int(header)
 
 
-def parse(body: bytes, header: str | None, info: ModelInfo, most_pictures: int) -> TensorRequest | PictureRequest:
+def parse(
+    body: bytes, header: str | None, info: ModelInfo, most_pictures: int = core.MAX_ROWS
+) -> TensorRequest | PictureRequest:
     length = json_length(header, body)
     binary = memoryview(body)[length:]
     if header is not None and length == 0:
@@ -134,7 +136,9 @@ def _outputs(request: dict[str, Any], info: ModelInfo, has_pictures: bool) -> tu
 
     every = [{"name": name} for name in core.output_names(info, has_pictures)]
     items = _typed(request.get("outputs") or every, list, "`outputs`")
-    return core.checked_outputs((asked(_typed(item, dict, "An output")) for item in items), info, has_pictures)
+    return core.checked_outputs(
+        (asked(_typed(item, dict, "An output")) for item in items), info, has_pictures
+    )
 
 
 def _parameters(holder: dict[str, Any]) -> dict[str, Any]:

@@ -2,21 +2,17 @@
 
 import re
 import zlib
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from torchcrate import __version__
-from torchcrate.serving import runtimes
-from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
+from torchcrate.serving.server import v2_answers, v2_metadata
 from torchcrate.serving.server.http import tensors
 from torchcrate.serving.server.http.intake import Body, with_body
 from torchcrate.serving.server.http.paced import paced_response
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.tensor_requests import PictureRequest, TensorRequest
-from torchcrate.serving.server import v2_answers, v2_metadata
 from torchcrate.serving.server.thread_pool import Worker
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
