@@ -39,6 +39,7 @@ EVERY_OPTION = {
     "pull_secret": "login",
     "token_secret": "tokens:vision",
     "prometheus": True,
+    "grpc": True,
     "cpu": "1.5",
     "memory": "6Gi",
 }

@@ -66,6 +66,8 @@ def test_only_what_is_asked_for_comes_back(client, name):
     ("request_", "failure"),
     [
         (b"\xff\xff", "INVALID_ARGUMENT: The message is not a ModelInferRequest"),
+        (pictures(CAT, outputs=[{}] * 10_000), "RESOURCE_EXHAUSTED: The message has over 10000 fields"),
+        (tensors([], [1] * 10_000), "RESOURCE_EXHAUSTED: The message has over 10000 fields"),
         (pictures(CAT, model_name="other"), "NOT_FOUND: This server has one model"),
         (pictures(CAT, model_version="2"), "NOT_FOUND"),
         ({"model_name": NAME}, "INVALID_ARGUMENT: The model takes one input"),
@@ -141,7 +143,7 @@ def test_a_request_id_is_taken_or_made_and_logged(limited, client):
 
 def test_large_answers_stay_within_the_budget(tmp_path):
     folder = pressure.segmenter(tmp_path / "model", 64, 128, 2)  # 4 MiB per picture
-    limits = {"buffer_mb": 24, "upload_timeout": 2}
+    limits = {"buffer_mb": 24, "max_body_mb": 1}
     with started(folder, tmp_path, grpc_port=0, **limits) as server, connected(server) as client:
         assert len(client.call(pictures(CAT, CAT)).raw_output_contents[0]) == 8 * MIB
         assert "TORCHCRATE_BUFFER_MB" in client.failure(pictures(*[CAT] * 8))
@@ -150,9 +152,10 @@ def test_large_answers_stay_within_the_budget(tmp_path):
         with grpc.insecure_channel(address_of(server), [("grpc.http2.bdp_probe", 0)]) as channel:
             unread = type(client)(channel).stub(kind="stream_stream")(iter([pictures(CAT, CAT)]))
             until(lambda: 8 * MIB < server.metric("torchcrate_memory_used_bytes", share="buffer") < 9 * MIB)
-            until(lambda: server.metric("torchcrate_requests_total", status="499"))
-            assert_nothing_is_held(server)
             unread.cancel()
+            assert_nothing_is_held(server)
+        assert server.metric("torchcrate_requests_total", status="499") == 1
+        assert "Traceback" not in server.output()
 
 
 def test_the_token_guards_all_but_health(folder, tmp_path):

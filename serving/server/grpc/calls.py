@@ -83,8 +83,8 @@ class Call:
                     f"The message took over {config.upload_timeout} s to arrive (TORCHCRATE_UPLOAD_TIMEOUT).",
                 ) from None
         if not isinstance(data, bytes):
-            # gRPC has answered a message that is too large by itself, and does not tell this apart.
-            raise RequestError(400, f"No message came, or one larger than {config.max_body // MIB} MiB.")
+            # gRPC refuses such a message by itself, and shows us only that none came.
+            raise RequestError(413, f"The message is missing, or over {config.max_body // MIB} MiB.")
         if claim:
             claim.add(len(data))
         return data
@@ -93,11 +93,11 @@ class Call:
         return self.method.parse(await self.read())
 
     async def write(self, data: bytes) -> None:
+        """With no timeout: gRPC holds the answer until it is read or the client is gone, so it must count."""
         try:
-            async with asyncio.timeout(self.service.config.upload_timeout):
-                await self._context.write(data)
-        except (TimeoutError, grpc.aio.InternalError):
-            raise RequestError(CLIENT_LEFT, "The client left, or did not read its answer.") from None
+            await self._context.write(data)
+        except grpc.aio.InternalError:
+            raise asyncio.CancelledError from None  # as for a client that leaves at any other time
 
     async def reply(self, content: dict[str, Any]) -> None:
         await self.write(self.method.encode(content))

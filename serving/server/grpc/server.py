@@ -45,6 +45,11 @@ class GrpcServer:
         options = {
             "grpc.max_receive_message_length": min(service.config.max_body, _LARGEST_MESSAGE),
             "grpc.so_reuseport": 0,  # or two servers could share a port, and each answer some calls
+            # A client that has frozen or vanished during a call is dropped, and its answer with it.
+            "grpc.keepalive_time_ms": 1000 * service.config.upload_timeout,
+            "grpc.http2.ping_timeout_ms": 2000 * service.config.upload_timeout,
+            "grpc.keepalive_timeout_ms": 2000 * service.config.upload_timeout,
+            "grpc.http2.max_pings_without_data": 0,
             "grpc.http2.bdp_probe": 0,  # it would widen the window
             "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
         }
