@@ -7,7 +7,7 @@ from torchcrate.builder.errors import InputError, did_you_mean
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import recipes, weights
 from torchcrate.builder.sources.base import Revisions, Source
-from torchcrate.builder.sources.labels import read_labels
+from torchcrate.builder.sources.stated import files
 
 # The first source that recognises a MODEL takes it.
 SOURCES = (
@@ -49,11 +49,13 @@ def identify(settings: ModelSettings, revisions: Revisions) -> dict[str, object]
     is_stored = isinstance(chosen, weights.File) or isinstance(weights.parse(settings), weights.Hub)
     if settings.checkpoint_key and not is_stored:
         raise InputError("CHECKPOINT_KEY is set, and CHECKPOINT is not.", "Set both, or neither.")
+    if settings.ignore_weights and not (is_stored or source.reads_own_weights):
+        raise InputError("IGNORE_WEIGHTS is set, and CHECKPOINT is not.", "Set both, or neither.")
     source.check(settings)
     if settings.image_size:
         recipes.check_resize(settings, settings.image_size)
     return {
         "source": [type(source).__name__, source.fingerprint(settings, revisions)],
-        "labels": read_labels(settings.labels) if settings.labels else None,
+        "labels": files.fingerprint(settings),
         "weights": weights.fingerprint(chosen, revisions),
     }

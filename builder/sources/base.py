@@ -24,6 +24,8 @@ class Source(Protocol):
     syntax: ClassVar[str]  # how MODEL names such a model, for messages
     # Such code can consult anything, so the model is exported on every run.
     runs_user_code: ClassVar[bool] = False
+    # MODEL names a weights file too, so IGNORE_WEIGHTS applies without a CHECKPOINT.
+    reads_own_weights: ClassVar[bool] = False
 
     @classmethod
     def recognise(cls, text: str) -> Self | None:

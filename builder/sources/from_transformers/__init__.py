@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Transformers(Source):
     syntax = "hf:OWNER/REPO, a save_pretrained folder"
+    reads_own_weights = True
     where: Hub | Path
 
     @classmethod
