@@ -37,7 +37,8 @@ class Stored:
         module, notes = fit(
             draft.module, self.checkpoint, settings.checkpoint_key, head, training_only, ignore
         )
-        if not set(ARGUMENTS) & set(settings.model_args or ()):
+        # A pickled model is the one that was trained.
+        if draft.source != "checkpoint" and not set(ARGUMENTS) & set(settings.model_args or ()):
             check_pooling(module, self.statements)
         return replace(
             draft,
@@ -65,9 +66,9 @@ def read_stored(weights: WeightsSpec, settings: ModelSettings, revisions: Mappin
         return None
     checkpoint = read_checkpoint(path, settings.allow_pickle)
     statements = Stated()
-    statements.add(checkpoint.content, "the checkpoint")
     for classes in checkpoint.class_lists:
-        statements.add_classes(classes, "another list in the checkpoint")
+        statements.add_classes(classes, "a list in the checkpoint")
+    statements.add(checkpoint.content, "the checkpoint")
     statements.add(config, "config.json")
     statements.add(files.labels_config(settings), "LABELS")
     labels = statements.classes(is_settled=settings.labels is not None)

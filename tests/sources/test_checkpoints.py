@@ -3,6 +3,7 @@ import collections
 import datetime
 import os
 import pathlib
+import runpy
 import zipfile
 
 import numpy as np
@@ -219,3 +220,17 @@ def test_the_identity_follows_the_content(saved, tmp_path):
     first = identity(MODEL, checkpoint=(path := saved(TRAINED)))
     assert identity(MODEL, checkpoint=path.rename(tmp_path / "moved")) == first
     assert identity(MODEL, checkpoint=saved(AVERAGED)) != first
+
+
+def test_a_model_that_a_script_pickled_with_its_own_class(tmp_path):
+    (script := tmp_path / "trains_itself.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Conv2d):\n"
+        "    def __init__(self): super().__init__(3, 2, 1)\n"
+        "if __name__ == '__main__':\n"
+        "    torch.nn.init.constant_((net := Net()).bias, 7)\n"
+        "    torch.save(net, __file__ + '.pt')\n"
+    )
+    runpy.run_path(str(script), run_name="__main__")
+    model = loaded(f"{script}:Net", checkpoint=f"{script}.pt", allow_pickle=True)
+    assert model.module.bias.tolist() == [7, 7]

@@ -101,6 +101,11 @@ def test_class_order(saved, tmp_path):
     assert loaded(MODEL, checkpoint=path, labels=labels).labels == ("a", "b", "C")
 
 
+def test_numbered_folders_count_before_a_list_of_names(saved):
+    path = saved(class_names=["a", "b", "c"], class_to_idx={"1": 0, "10": 1, "2": 2})
+    assert loaded(MODEL, checkpoint=path).labels == ("1", "10", "2")
+
+
 def test_a_factory_gets_its_saved_arguments(saved, tmp_path):
     (file := tmp_path / "saved_net.py").write_text(FACTORY)
     exec(FACTORY, scope := {})

@@ -16,7 +16,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 _TRAINERS = _words(
     r"optim(?:i[sz]ers?)?|opt|(?:lr)?schedulers?|callbacks|loops|loss(?:es|fn)?|criteri(?:on|a)|teacher"
-    r"|discriminator|rng"
+    r"|discriminator|rng|task_state"
 )
 # A layer may be called so too, as in `metric_fc`, so these count only for what is not a layer's weight.
 _RECORDS = _words(

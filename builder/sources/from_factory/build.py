@@ -17,6 +17,7 @@ from torchcrate.builder.sources import user_code
 from torchcrate.builder.sources.checkpoint.fit import Head
 from torchcrate.builder.sources.draft import Draft, of_module
 from torchcrate.builder.sources.from_factory.saved_arguments import saved_arguments
+from torchcrate.builder.sources.stated import pooling
 from torchcrate.builder.sources.stated.statements import Stated
 
 _CLASS_ARGUMENTS = ("num_classes", "n_classes", "nb_classes", "num_labels", "classes")
@@ -49,6 +50,9 @@ def draft(
     saved = saved_arguments(factory, stated, given, _CLASS_ARGUMENTS) if stated else {}
     given = saved | given
     parameters = _parameters(factory, attribute, given)
+    if stated and parameters.keys() & set(pooling.ARGUMENTS):
+        # The factory was told, and only it knows which of its layers the word means.
+        stated.facts.pop("pooling", None)
 
     def build(**more: int) -> nn.Module:
         with _blamed(f"Calling {attribute}"):

@@ -33,7 +33,9 @@ def saved_arguments(
             continue
         if name.lower() in saved and _is_plain(value := saved[name.lower()]):
             found[name] = value
-        elif name in ARGUMENTS and (pooling := stated_pooling(stated)):
+        elif (
+            name in ARGUMENTS and type(parameter.default) is not bool and (pooling := stated_pooling(stated))
+        ):
             found[name] = pooling
     return {name: value for name, value in found.items() if value != parameters[name].default}
 

@@ -123,7 +123,7 @@ def _from_stored(name: str, found: Stored, given: dict[str, Any]) -> Draft:
         if any(found.checkpoint.find(key) is not None for key in added):
             module, classes = headed, 1
     head = Head(classes, lambda count: _build(name, given | {"num_classes": count}))
-    return found.into(Draft(module, found.source), None if "num_classes" in given else head)
+    return found.into(Draft(module, "timm"), None if "num_classes" in given else head)
 
 
 def _labels(config: dict[str, Any]) -> tuple[str, ...] | None:

@@ -173,7 +173,7 @@ def _from_stored(name: str, stored: Stored, classes: int, given: dict[str, Any])
             return _build(name, arguments | more)
 
     head = None if "num_classes" in given else Head(classes, lambda count: build(num_classes=count))
-    made = Draft(build(), stored.source, classes=None if given else classes)
+    made = Draft(build(), "torchvision", classes=None if given else classes)
     made = stored.into(made, head, training_only=tuple(f"{each}." for each in _AUXILIARY_HEADS))
     if name in _INCEPTIONS and "transform_input" not in given:
         made.notes.append(

@@ -72,6 +72,12 @@ def index_of(value: Any) -> int | None:
     return int(match[1]) if match else None
 
 
+def are_shuffled_numbers(names: Sequence[str]) -> bool:
+    """As numbered folders are, once they are sorted as text."""
+    numbers = [number for name in names if (number := index_of(name)) is not None]
+    return len(numbers) == len(names) and numbers != sorted(numbers)
+
+
 def numbered(pairs: Sequence[tuple[Any, str]]) -> Labels:
     """From pairs of an id, as it was written, and a name."""
     names: dict[int, str] = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.sources.labels import imagenet, read_label_file
-from torchcrate.builder.sources.labels.names import Labels, index_of, loosely
+from torchcrate.builder.sources.labels.names import Labels, are_shuffled_numbers, index_of, loosely
 
 _BY_OUTPUT = 'Give the names in the order of the outputs, as JSON: {"id2label": {"0": "first name", ...}}.'
 _FROM_ZERO = "Give one name for each of the model's outputs, in their order, with ids that count from 0."
@@ -122,9 +122,7 @@ def _check_order(labels: Labels, names: Sequence[str], trained: Sequence[str]) -
                 f"{places[loosely(name)][0]}.",
                 f"Leave LABELS out, or follow the checkpoint's order: {', '.join(trained[:5])}...",
             )
-    numbers = [number for name in trained if (number := index_of(name)) is not None]
-    is_shuffled = len(numbers) == len(trained) and numbers != sorted(numbers)
-    if is_shuffled and not labels.is_by_output and list(names) != list(trained):
+    if are_shuffled_numbers(trained) and not labels.is_by_output and list(names) != list(trained):
         raise InputError(
             f"the checkpoint's classes are numbered folders in the order {', '.join(trained[:4])}..., "
             "and the file does not say whether it follows the folders' numbers or the model's outputs.",

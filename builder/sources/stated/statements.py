@@ -1,5 +1,6 @@
 """Finds the size, normalisation, pooling, task and classes among what a trainer saved."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,11 +9,12 @@ from typing import Any
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.sources.labels import labels_from
+from torchcrate.builder.sources.labels.names import are_shuffled_numbers
 
 # Where trainers keep their settings. Other places, such as `mixup` or `metrics`, reuse the same words.
 _SECTIONS = re.compile(
-    r"args|opts?|options|(?:datamodule_)?hyper_parameters|hparams|(?:\w+_)?(?:config|cfg)|settings|params"
-    r"|data|dataset|datamodule|data_preprocessor|model|init_args|input|meta|metadata|val|eval|test"
+    r"(?:train(?:ing)?_|init_)?args|opts?|options|(?:datamodule_)?hyper_parameters|hparams|(?:\w+_)?(?:config|cfg)|settings|params"
+    r"|data|dataset|datamodule|data_preprocessor|model|input|meta|metadata|val|eval|test"
     r"|preprocess(?:ing)?|transforms?|normali[sz](?:e|ation)|norm"
 )
 _MAX_DEPTH = 4
@@ -98,13 +100,15 @@ class Stated:
         """
         if not (lists := self.facts.get("classes")):
             return None
-        first = lists[0]
-        for other in lists[1:]:
+        # Beside folders that sort as 1, 10, 2, a list of names could be in either order.
+        first = next((each for each in lists if are_shuffled_numbers(each.value)), lists[0])
+        for other in lists:
             if other.value != first.value and sorted(other.value) == sorted(first.value):
                 if is_settled:
                     return None
                 raise InputError(
-                    f"{first.where} and {other.where} have the classes in different orders.",
+                    f"The classes are saved in different orders: {shown(first.value[:5])} ({first.where}), "
+                    f"and {shown(other.value[:5])} ({other.where}).",
                     "Give the right order with LABELS.",
                 )
         return tuple(first.value)
@@ -121,13 +125,17 @@ def shown(value: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A Namespace's attributes, a small tensor's numbers, and the content of OmegaConf's containers."""
-    if hasattr(value, "tolist") and sum(getattr(value, "shape", (9,))) < 9:
-        return value.reshape(-1).tolist()
+    """A Namespace's attributes, and the content of OmegaConf's containers."""
     attributes = getattr(value, "__dict__", None)
-    if isinstance(value, Mapping | type) or attributes is None or hasattr(value, "state_dict"):
+    if isinstance(value, Mapping | type) or attributes is None or _is_tensor(value):
+        return value
+    if hasattr(value, "state_dict"):
         return value
     return next((attributes[key] for key in ("_content", "_val") if key in attributes), attributes)
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "tolist")
 
 
 def _sections(content: Any, path: str, depth: int) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -135,9 +143,7 @@ def _sections(content: Any, path: str, depth: int) -> Iterator[tuple[str, dict[s
         return
     section = {key.lower(): plain(value) for key, value in content.items() if isinstance(key, str)}
     # `model` is a section in a configuration, and the weights at the top of a checkpoint.
-    if path and any(
-        "." in key and hasattr(value, "shape") for key, value in content.items() if type(key) is str
-    ):
+    if path and any("." in key and _is_tensor(value) for key, value in content.items() if type(key) is str):
         return
     yield path, section
     for key, value in section.items():
@@ -152,7 +158,8 @@ def _facts(section: Mapping[str, Any], is_top: bool) -> Iterator[tuple[str, str,
         for key in keys:
             written = section.get(key)
             # Beside `epoch`, a lone number called `mean` is as likely a metric.
-            if is_top and key in ("mean", "std") and (is_weights or not isinstance(written, list | tuple)):
+            is_lone = not isinstance(written, list | tuple) and len(_numbers(written)) < 3
+            if is_top and key in ("mean", "std") and (is_weights or is_lone):
                 continue
             if (value := _value(fact, written)) is not None:
                 yield fact, key, value
@@ -187,6 +194,8 @@ def _value(fact: str, written: Any) -> Any:
 
 def _numbers(written: Any) -> tuple[float, ...]:
     """Numbers in YAML are text here."""
+    if _is_tensor(written) and math.prod(written.shape) <= 4:
+        written = written.reshape(-1).tolist()
     items = [plain(item) for item in written[:5]] if isinstance(written, list | tuple) else [written]
     if any(type(item) not in (int, float, str) for item in items):
         return ()
