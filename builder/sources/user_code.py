@@ -1,9 +1,13 @@
 """Importing the user's code as it is on disk."""
 
+import atexit
 import importlib
 import importlib.util
+import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -36,6 +40,39 @@ def import_source(where: Path | str) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
     return module
+
+
+def reach_beside(path: Path) -> None:
+    """Let a pickle import its classes from the current folder, or else from its own."""
+    _put_on_path(path.resolve().parent)
+    _put_on_path(Path.cwd())
+
+
+@contextmanager
+def as_main(module: ModuleType) -> Iterator[None]:
+    """A script pickles its own classes as those of `__main__`."""
+    before, sys.modules["__main__"] = sys.modules["__main__"], module
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = before
+
+
+def keep_offline() -> None:
+    """For a worker whose model may import Ultralytics, which would report its use and install packages.
+
+    They are not set for every process: a program that imports torchcrate may train with Ultralytics too.
+    """
+    # It rewrites its settings file as it is imported, so it gets another than the user's.
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+    os.environ["YOLO_CONFIG_DIR"] = str(scratch_folder())
+
+
+def scratch_folder() -> Path:
+    """A new folder that lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="torchcrate-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _put_on_path(folder: Path) -> None:
