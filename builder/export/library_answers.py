@@ -72,7 +72,8 @@ def _pictures(library: Library, info: ModelInfo, sample: bytes, answers: Library
         if library.preprocess(tall).shape != library.preprocess(wide).shape:
             answers.not_compared["resizing"] = (
                 "the library resizes each picture in its own way, while the file takes all at "
-                f"{size_text(info.recipe.size)} (FIT={info.recipe.fit}), so answers for other sizes can differ"
+                f"{size_text(info.recipe.size)} (FIT={info.recipe.fit}). For a picture of another size, their "
+                "answers can differ"
             )
             return [_encoded(upright.resize(info.recipe.size[::-1]), "PNG"), sample]
     return [sample, _encoded(tall, "JPEG"), _encoded(wide, "PNG")]

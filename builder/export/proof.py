@@ -67,18 +67,21 @@ def _not_compared(info: ModelInfo, origins: Origins, answers: LibraryAnswers) ->
     if "preprocessing" in skipped:
         skipped.setdefault("resizing", skipped["preprocessing"])
     given = [case.answer for case in answers.cases if case.answer is not None]
-    if given and tasks.named(info.task).has_classes and not any(map(_names_a_class, given)):
+    classes = [item for answer in given for item in _classes_in(answer)]
+    if given and tasks.named(info.task).has_classes and not classes:
         skipped["postprocessing"] = f"{answers.name} finds nothing in the pictures"
     if info.labels and "labels" in origins.changed_by:
         skipped["labels"] = "LABELS changed the names"
     elif info.labels and "postprocessing" in skipped:
         skipped["labels"] = skipped["postprocessing"]
+    elif info.labels and all(item["label"] == str(item["index"]) for item in classes):
+        skipped["labels"] = "it has no names for these classes"
     return skipped
 
 
-def _names_a_class(answer: Answer) -> bool:
+def _classes_in(answer: Answer) -> list[dict[str, Any]]:
     lists = (value for value in answer.values() if isinstance(value, list))
-    return any(isinstance(item, dict) and "label" in item for items in lists for item in items[:1])
+    return [item for items in lists for item in items if isinstance(item, dict) and "label" in item]
 
 
 def _notes(library: str, skipped: dict[str, str]) -> list[str]:

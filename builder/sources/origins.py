@@ -74,13 +74,15 @@ def of(
 
     # With no library to ask, a file's own word is as good as the user's.
     is_stated = draft.is_certain and draft.library is None
+    # The library learns what is in a user's checkpoint only from torchcrate, so it cannot confirm that.
+    is_users = draft.statements is not None and draft.source == "checkpoint"
     is_given = {
         "recipe": is_stated
-        or (draft.is_certain and "recipe" in changed_by)
+        or (draft.is_certain and (is_users or "recipe" in changed_by))
         or recipes.assumption(recipe, settings) is None,
         "task": settings.task is not None or (is_stated and draft.task is not None),
     }
     if labels:
         is_given["labels"] = settings.labels is not None or draft.has_own_labels
     provenance: dict[str, Basis] = {part: "given" if given else "assumed" for part, given in is_given.items()}
-    return Origins(provenance, changed_by, draft.is_certain)
+    return Origins(provenance, changed_by, draft.is_certain and not is_users)

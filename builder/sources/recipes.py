@@ -100,7 +100,7 @@ def _for_channels(field: str, own: Recipe, settings: ModelSettings) -> tuple[flo
             )
         if settings.pixel_scale not in (None, own.pixel_scale) and set(values) not in ({0}, {1}):
             raise InputError(
-                f"PIXEL_SCALE={settings.pixel_scale} is set, and {unset} pixels that run to {own.pixel_scale}.",
+                f"PIXEL_SCALE={settings.pixel_scale} is set, and {unset} pixels up to {own.pixel_scale}.",
                 "Give MEAN and STD as training did, or MEAN=0 STD=1 if it did not normalise.",
             )
     elif channels == "grey" and not is_uniform:
@@ -115,13 +115,13 @@ def scale_warning(recipe: Recipe) -> str | None:
     """For a MEAN or STD that looks made for the other PIXEL_SCALE. Training may really have used it."""
     if recipe.pixel_scale == 1 and min(recipe.std) > 4:
         return (
-            f"STD={_numbers(recipe.std)} looks made for pixels that run to 255, and these run to 1. If so, add "
-            "PIXEL_SCALE=255 and give MEAN on that scale too."
+            f"STD={_numbers(recipe.std)} looks made for pixels that run to 255, and these run to 1. If so, "
+            "add PIXEL_SCALE=255 and give MEAN on that scale too."
         )
     if recipe.pixel_scale == 255 and (0 < max(recipe.mean) < 1 or max(recipe.std) < 1):
         return (
-            f"MEAN={_numbers(recipe.mean)} or STD={_numbers(recipe.std)} looks made for pixels that run to 1, "
-            "and with PIXEL_SCALE=255 they run to 255. Give both on one scale."
+            f"MEAN={_numbers(recipe.mean)} or STD={_numbers(recipe.std)} looks made for pixels that run to "
+            "1, and with PIXEL_SCALE=255 they run to 255. Give both on one scale."
         )
     return None
 

@@ -45,7 +45,7 @@ def test_auto_traces_what_it_cannot_script_and_says_why(tmp_path):
 
 
 def test_a_chosen_method_does_not_fall_back(tmp_path):
-    with pytest.raises(StepError, match=r"(?s)cannot be scripted.*test_methods.py:\d+.*METHOD=trace"):
+    with pytest.raises(StepError, match=r"(?s)cannot be scripted.*test_methods.py:\d+.*leave METHOD out"):
         make(tmp_path, Unscriptable(), method="script")
 
 
@@ -103,9 +103,6 @@ class InputsDevice(tiny.Classifier):
         (Item, "item", "depends on the picture"),
         (ThroughNumpy, "numpy", "depends on the picture"),
         (Count, "count", "branch"),
-        (Length, "length", "batch size"),
-        (Loop, "loop", "batch size"),
-        (LargeBatch, "large", "batch size"),
         (InputsDevice, "ramp", "device"),
     ],
 )
@@ -113,6 +110,13 @@ def test_a_trace_that_bakes_something_in_is_refused_with_its_line(tmp_path, mode
     with pytest.raises(StepError, match=what) as refusal:
         make(tmp_path, model(), method="trace")
     assert line_of(marker, __file__) in str(refusal.value)
+
+
+@pytest.mark.parametrize(("model", "marker"), [(Length, "length"), (Loop, "loop"), (LargeBatch, "large")])
+def test_a_trace_that_bakes_in_the_batch_size_is_kept_to_it_and_names_the_line(tmp_path, model, marker):
+    made = make(tmp_path, model(), method="trace", batch_size=2)
+    assert made.folder.info.fixed_batch
+    assert any(line_of(marker, __file__) in note for note in made.report["notes"])
 
 
 @pytest.mark.parametrize("model", [Branch, Length, InputsDevice])
@@ -162,7 +166,7 @@ def test_when_every_method_fails_each_gives_its_reason(tmp_path):
             return super().forward(x)
 
     with pytest.raises(StepError, match=r"(?s)METHOD=script:.*cannot be scripted.*METHOD=trace:.*branch"):
-        make(tmp_path, Hopeless())
+        make(tmp_path, Hopeless(), format="torchscript")
 
 
 class WithLoss(tiny.Classifier):

@@ -68,7 +68,7 @@ def test_a_right_model_is_checked_and_its_image_says_so(tmp_path, right):
         ({"mean": (0.485, 0.456, 0.406)}, "MEAN"),
         ({"channels": "bgr"}, "CHANNELS"),
         ({"fit": "stretch"}, "size, crop"),
-        ({"interpolation": "bilinear"}, "resize filter"),
+        ({"interpolation": "bicubic"}, "resize filter"),
     ],
 )
 def test_a_wrong_recipe_fails_in_the_preprocessing(tmp_path, right, change, cause):
@@ -121,6 +121,20 @@ def test_agreeing_with_the_architecture_does_not_check_a_checkpoint(tmp_path, ri
     torch.save(right.module.state_dict(), tmp_path / "trained.pt")
     folder, report = export(tmp_path, model=TINY["model"], checkpoint=tmp_path / "trained.pt")
     assert set(folder.info.provenance.values()) == {"assumed"} and not report["library"]["not_compared"]
+
+
+@pytest.mark.slow
+def test_what_a_checkpoint_states_is_given_and_not_checked(tmp_path, right):
+    names = [f"kind {index}" for index in range(1000)]
+    saved = {
+        "model": right.module.state_dict(),
+        "classes": names,
+        "pretrained_cfg": right.module.pretrained_cfg,
+    }
+    torch.save(saved, tmp_path / "trained.pt")
+    folder, report = export(tmp_path, model=TINY["model"], checkpoint=tmp_path / "trained.pt")
+    assert folder.info.provenance == {"recipe": "given", "task": "assumed", "labels": "given"}
+    assert list(report["library"]["not_compared"]) == ["labels"]
 
 
 @pytest.mark.slow

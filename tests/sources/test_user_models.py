@@ -73,7 +73,7 @@ def test_awkward_file_names(write, name):
         ("import not_installed", {}, InputError, "No module named 'not_installed'"),
         ("def build():\n    1 / 0", {}, StepError, "net.py:4"),
         ("raise SystemExit(0)", {}, StepError, "SystemExit"),
-        ("def build(): return nn.Conv2d(1, 2, 3)", {}, StepError, "RGB pictures"),
+        ("def build(): return nn.Conv2d(1, 2, 3)", {}, InputError, "CHANNELS=grey"),
         (
             "def build(): return nn.Sequential(nn.Flatten(), nn.Linear(3072, 2))",
             {},

@@ -37,7 +37,7 @@ def draft(name: str, weights: WeightsSpec, settings: ModelSettings, revisions: M
     is_users = isinstance(weights, File) or made.has_own_labels
     is_embedding = not is_users and _is_embedding(name, config)
     has_scores = bool(is_classifier) and not is_embedding
-    names = made.labels or library.names_in(config)
+    names = () if made.has_own_labels else made.labels or library.names_in(config)
     return replace(
         made,
         task="classification" if has_scores else "raw",

@@ -77,12 +77,12 @@ def draft(name: str, weights: WeightsSpec, settings: ModelSettings, revisions: R
         if getattr(module, head, None) is not None:
             setattr(module, head, None)
     config = stored.config if stored and stored.recipe else None
-    names = made.labels or labels
+    names = () if made.labels else labels
     return replace(
         made,
         task=architecture.task,
         recipe=made.recipe or _recipe(member.transforms(), architecture.weights[chosen].size, module),
-        labels=names,
+        labels=made.labels or labels,
         library=library.of(module, member.transforms(), config, names, settings.image_size),
     )
 
