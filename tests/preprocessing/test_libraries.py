@@ -121,7 +121,9 @@ def test_transformers(name, options, values, suffix, resizer, pictures):
 
 @pytest.mark.parametrize("size", [(640, 640), (96, 160)])
 def test_ultralytics_letterbox(size, pictures):
-    letterbox = pytest.importorskip("ultralytics.data.augment").LetterBox(size, auto=False)
+    from tests.sources.yolos import augment
+
+    letterbox = augment.LetterBox(size, auto=False)
 
     def library(picture):
         bgr = letterbox(image=np.asarray(picture)[..., ::-1].copy())
@@ -133,7 +135,9 @@ def test_ultralytics_letterbox(size, pictures):
 
 @pytest.mark.parametrize(("size", "fit"), [((224, 224), "crop"), ((96, 160), "stretch")])
 def test_ultralytics_classification(size, fit, pictures):
-    transform = pytest.importorskip("ultralytics.data.augment").classify_transforms(size)
+    from tests.sources.yolos import augment
+
+    transform = augment.classify_transforms(size)
     assert largest_difference(Recipe(size, size, "bilinear", ZERO, ONE, fit), transform, pictures) == 0
 
 

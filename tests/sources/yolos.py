@@ -20,7 +20,7 @@ with (
     mock.patch.object(torch, "save", torch.save),
 ):
     from ultralytics import ASSETS, YOLO
-    from ultralytics.data.augment import LetterBox
+    from ultralytics.data import augment
     from ultralytics.nn import tasks
 
 NAMES = {0: "zebra", 1: "apple", 2: "traffic light", 3: "moth"}
@@ -45,7 +45,7 @@ def seeded(architecture, size, kind="DetectionModel"):
     torch.manual_seed(0)
     model = getattr(tasks, kind)(architecture, nc=len(NAMES), verbose=False)
     model.names = NAMES
-    boxed = [LetterBox((size, size))(image=np.asarray(Image.open(path))) for path in PHOTOGRAPHS]
+    boxed = [augment.LetterBox((size, size))(image=np.asarray(Image.open(path))) for path in PHOTOGRAPHS]
     batch = torch.from_numpy(np.stack(boxed)).permute(0, 3, 1, 2) / 255
     for part in model.modules():
         if isinstance(part, torch.nn.BatchNorm2d):

@@ -1,4 +1,4 @@
-"""Which of Ultralytics' models are served. Many others load and run as detectors, and would answer wrongly."""
+"""Which of Ultralytics' models are served. Many others run as detectors, and would answer wrongly."""
 
 from collections.abc import Mapping
 from pathlib import Path
