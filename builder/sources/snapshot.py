@@ -20,7 +20,8 @@ from torchcrate.builder.sources import state_dict
 Place = tuple[str, ...]
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
+# transformers adds hooks in its first run and sets a flag. Undoing the flag alone would add them twice.
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
 _PLAIN = (Number, str, bytes, Enum, np.generic, torch.dtype, torch.device)
 
 

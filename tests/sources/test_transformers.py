@@ -14,6 +14,8 @@ import torchcrate
 from tests.sources import transformers_models as models
 from tests.sources.support import identity, loaded, notes, refusal
 from tests.sources.transformers_models import MODELS, opened
+from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.sources.loading import from_module
 from torchcrate.preprocessing.geometry import lay_out
 from torchcrate.preprocessing.pipeline import prepare
 from torchcrate.serving import runtimes, tasks
@@ -121,6 +123,13 @@ def test_a_processor_that_keeps_the_shape_needs_consent_to_stretch(save):
     model = loaded(folder, fit="stretch")
     assert "keep_aspect_ratio=False" in notes(model)
     assert_as_transformers(answers_of(model), folder, keep_aspect_ratio=False)
+
+
+def test_a_factorys_model_that_adds_hooks_in_its_first_run_keeps_its_answer(save):
+    folder, batch = save("segformer"), torch.randn(1, 3, 64, 64)
+    ours, theirs = (t.SegformerForSemanticSegmentation.from_pretrained(folder) for _ in range(2))
+    module = from_module(ours, ModelSettings(image_size=64)).module
+    torch.testing.assert_close(module(batch).logits, theirs(batch).logits)
 
 
 def test_the_short_side_is_rounded_as_in_transformers(save):

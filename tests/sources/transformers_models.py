@@ -116,6 +116,10 @@ MODELS = {
         t.SiglipModel(t.SiglipConfig(vision_config=VIT, text_config=TEXT)),
         t.SiglipImageProcessor(size=SQUARE),
     ),
+    "siglip vision": lambda: (
+        t.SiglipVisionModel(t.SiglipVisionConfig(**VIT)),
+        t.SiglipImageProcessor(size=SQUARE),
+    ),
     "detr": detr,
     "stretched detr": lambda: detr(size={"height": 64, "width": 96}),
     "table transformer": lambda: detr(t.TableTransformerForObjectDetection),
@@ -136,6 +140,12 @@ def saved(make, folder):
             torch.nn.init.normal_(parameter, std=1.3 * parameter[0].numel() ** -0.5)
         else:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    with torch.no_grad():  # batch norms learn the scale of their inputs
+        for part in model.eval().modules():
+            if isinstance(part, torch.nn.BatchNorm2d):
+                part.train().momentum = 1
+        if any(part.training for part in model.modules()):
+            model(**processor([opened(data).resize((90, 90)) for data in photographs()], return_tensors="pt"))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

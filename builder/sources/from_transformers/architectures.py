@@ -8,25 +8,21 @@ from torchcrate.builder.errors import InputError
 # How each detector's processor reads the logits: a softmax whose last class is "no object", or the best
 # pairs of query and class under a sigmoid.
 SOFTMAX_DETECTORS = ("DetrForObjectDetection", "TableTransformerForObjectDetection")
-SIGMOID_DETECTORS = ("RTDetrForObjectDetection", "RTDetrV2ForObjectDetection", "DFineForObjectDetection")
-TWO_TOWERS = ("CLIPModel", "SiglipModel")
+SIGMOID_DETECTORS = ("RTDetrForObjectDetection", "RTDetrV2ForObjectDetection")
 _TASKS = {
     "detection": (*SOFTMAX_DETECTORS, *SIGMOID_DETECTORS),
     "embedding": (
-        *TWO_TOWERS,
+        "CLIPModel",
         "CLIPVisionModel",
         "CLIPVisionModelWithProjection",
-        "ConvNextModel",
-        "ConvNextV2Model",
         "Dinov2Model",
         "Dinov2WithRegistersModel",
-        "DINOv3ViTModel",
         "ResNetModel",
+        "SiglipModel",
         "SiglipVisionModel",
-        "SwinModel",
         "ViTModel",
     ),
-    "segmentation": ("SegformerForSemanticSegmentation", "UperNetForSemanticSegmentation"),
+    "segmentation": ("SegformerForSemanticSegmentation",),
     "image": ("DepthAnythingForDepthEstimation", "DPTForDepthEstimation"),
 }
 _CLASSIFIERS = ("ForImageClassification", "ForImageClassificationWithTeacher")
