@@ -28,8 +28,8 @@ def stated_settings(draft: "Draft", settings: ModelSettings) -> dict[str, Any]:
     if not (draft.is_certain and draft.recipe):
         found |= _recipe(stated, draft, settings)
     values = {name: _checked(name, statement, settings) for name, statement in found.items()}
-    # These are only for the note that the user's setting goes against them.
-    for name in _PLAIN:
+    # These are only for a note that the user's setting goes against their own training.
+    for name in _PLAIN if settings.checkpoint else ():
         if getattr(settings, name) and name in stated.facts:
             values[name] = stated.facts[name][0].value
     return values
