@@ -60,16 +60,15 @@ def test_a_fine_tuned_timm_model(tmp_path):
     assert loaded("timm:test_vit", weights="none", model_args={"img_size": 32}).recipe.size == (32, 32)
 
 
-def test_a_squashed_picture_is_timms_and_a_border_gets_a_warning(said):
+@pytest.mark.parametrize("mode", ["squash", "border"])
+def test_a_squashed_or_bordered_picture_is_timms(mode):
     import timm
 
-    config = {"input_size": (3, 32, 48), "crop_pct": 0.9, "crop_mode": "squash", "interpolation": "bicubic"}
+    config = {"input_size": (3, 32, 48), "crop_pct": 0.9, "crop_mode": mode, "interpolation": "bicubic"}
     config |= {"mean": (0.5,) * 3, "std": (0.25,) * 3}
     recipe = recipes.overridden(recipes.from_timm(config), ModelSettings())
     expected = timm.data.create_transform(**config)(Image.open(CAT).convert("RGB"))
     torch.testing.assert_close(torch.from_numpy(prepare(CAT.read_bytes(), recipe).array), expected)
-    assert "approximated" not in said.text
-    assert recipes.from_timm(config | {"crop_mode": "border"}).fit == "pad" and "approximated" in said.text
 
 
 @pytest.mark.parametrize(
