@@ -71,9 +71,9 @@ def _pictures(library: Library, info: ModelInfo, sample: bytes, answers: Library
     with suppress(Exception):  # `_case` reports a library that fails
         if library.preprocess(tall).shape != library.preprocess(wide).shape:
             answers.not_compared["resizing"] = (
-                "the library resizes each picture in its own way, while the file takes all at "
-                f"{size_text(info.recipe.size)} (FIT={info.recipe.fit}). For a picture of another size, their "
-                "answers can differ"
+                "the library sizes each picture by its shape, while the file takes all at "
+                f"{size_text(info.recipe.size)} with FIT={info.recipe.fit}. For a picture of another size, "
+                "their answers can differ"
             )
             return [_encoded(upright.resize(info.recipe.size[::-1]), "PNG"), sample]
     return [sample, _encoded(tall, "JPEG"), _encoded(wide, "PNG")]
