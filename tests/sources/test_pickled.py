@@ -94,7 +94,7 @@ def test_several_models_are_not_guessed_between(tmp_path):
     models = {"critic": classifier(1), "generator": classifier(5)}
     path = written(models, tmp_path)
     assert "CHECKPOINT_KEY to one of: critic, generator" in refusal(loaded, path, allow_pickle=True)
-    found = loaded(path, allow_pickle=True, checkpoint_key="generator")
+    found = loaded(path, allow_pickle=True, checkpoint_key="generator", ignore_weights="critic.*")
     assert_same_weights(found.module, models["generator"].state_dict())
 
 

@@ -23,7 +23,7 @@ from torchcrate.serving import runtimes
 from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.tasks.base import Options
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")]
 SIZE = 96
 
 
