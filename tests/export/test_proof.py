@@ -17,7 +17,8 @@ from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export import convert
 from torchcrate.builder.image.metadata import MODEL_LABEL, ModelFacts
 from torchcrate.builder.settings.model import ModelSettings
-from torchcrate.builder.sources import loading
+from torchcrate.builder.sources import loading, recipes
+from torchcrate.preprocessing.pipeline import prepare
 from torchcrate.serving.folder import ModelFolder
 
 TINY = {"model": "timm:test_resnet", "weights": "none"}
@@ -142,6 +143,15 @@ def test_a_fixed_size_is_not_called_checked_against_a_varying_one(tmp_path):
     folder, report = export(tmp_path, model="lraspp_mobilenet_v3_large", weights="none", image_size=64)
     assert folder.info.provenance == CHECKED | {"recipe": "given"}
     assert list(report["library"]["not_compared"]) == ["resizing"]
+
+
+def test_a_crop_larger_than_the_picture_gets_timms_border():
+    import timm
+
+    config = timm.get_pretrained_cfg("volo_d4_448.sail_in1k").to_dict()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))
+    ours = prepare(CAT.read_bytes(), recipes.from_timm(config)).array
+    np.testing.assert_allclose(ours, transform(Image.open(CAT).convert("RGB")), atol=1e-5)
 
 
 def test_without_a_library_a_guess_is_assumed(tmp_path):

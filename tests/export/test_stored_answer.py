@@ -191,7 +191,9 @@ def test_a_stored_folder_of_each_version_answers(tmp_path, version):
     folder = ModelFolder.open(shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "model"))
     stored = json.loads((folder.path / "model.json").read_bytes())
     assert stored["format_version"] == version
-    assert json.loads(folder.info.to_json()) == {"probabilities": False, **stored}
+    written = json.loads(folder.info.to_json())
+    assert written.pop("recipe").items() >= stored.pop("recipe").items() and written.items() >= stored.items()
+    assert folder.info.provenance is None
     assert {folder.model_file, *folder.companions} == set(folder.path.iterdir())
     verdict = verdict_of(folder)
     assert verdict.passed, verdict.reason

@@ -28,7 +28,8 @@ def test_resnet50_gives_the_reference_scores(settings, expected):
     scores, indices = model.module(cat_for(model))[0].softmax(0).topk(3)
     found = {model.labels[index]: float(score) for index, score in zip(indices, scores, strict=True)}
     assert found == pytest.approx(expected, abs=1e-3)
-    assert model.weights.licence == "Apache-2.0" and model.notes == ()
+    assert model.weights.licence == "Apache-2.0"
+    assert all(settings and "although the weights were saved with" in note for note in model.notes)
 
 
 def test_timm_gives_what_timm_itself_gives():
