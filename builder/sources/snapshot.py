@@ -21,7 +21,8 @@ Place = tuple[str, ...]
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # transformers adds hooks in its first run and sets a flag. Undoing the flag alone would add them twice.
-_BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _PLAIN = (Number, str, bytes, Enum, np.generic, torch.dtype, torch.device)
 
 
@@ -119,6 +120,10 @@ class Snapshot:
                 yield from self._entries(place, vars(value), ".{}", _BOOKKEEPING)
                 for registry in _REGISTRIES:
                     yield from self._entries(place, vars(value)[registry], ".{}")
+                for registry in _HOOKS:
+                    hooks = vars(value)[registry]
+                    self._undo.append(((*place, f".{registry}"), partial(_refill, hooks, dict(hooks))))
+                    yield f".{registry}", len(hooks)  # a hook has another key each time it is added
         elif isinstance(value, dict):
             yield from self._entries(place, value, "[{!r}]")
         elif isinstance(value, list | deque):
@@ -178,4 +183,4 @@ def _put_back(tensor: Tensor, memory: Tensor, saved: Tensor) -> None:
 
 def _refill(holder: Any, items: Iterable[Any]) -> None:
     holder.clear()
-    (holder.update if isinstance(holder, set) else holder.extend)(items)
+    (holder.update if isinstance(holder, set | dict) else holder.extend)(items)

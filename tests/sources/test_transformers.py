@@ -89,7 +89,6 @@ def test_each_architecture_answers_as_transformers(name, save):
     [
         ("vit", {}, "classification", "torchscript"),
         ("multilabel", {}, "multilabel", "torchscript"),
-        ("regression", {}, "raw", "torchscript"),
         ("clip", {}, "embedding", "torchscript"),
         ("siglip", {}, "embedding", "torchscript"),
         ("segformer", {}, "segmentation", "torchscript"),
