@@ -11,12 +11,14 @@ import httpx
 import pytest
 import torch
 
+from tests.image.support import remove
 from tests.released.support import started
 from tests.sources import yolos
 from tests.sources.support import identity, loaded, notes, refusal
 from tests.sources.yolos import NAMES, PHOTOGRAPHS, assert_same_answer, predicted, saved, seeded, tiny
 from tests.support import torchcrate
 from torchcrate.builder.export.cached import export_model
+from torchcrate.builder.image.engine.docker_api import connect
 from torchcrate.builder.image.layer_contents import packages_for
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import runtimes
@@ -174,3 +176,7 @@ def test_a_container_answers_as_ultralytics(tmp_path):
         for photograph in PHOTOGRAPHS:
             answer = httpx.post(f"{told['url']}/predict", content=photograph.read_bytes(), trust_env=False)
             assert_same_answer(answer.json(), predicted(path, photograph))
+    remove(connect(), told["image"])
+    wheels = [wheel["name"] for wheel in told["wheels"]]
+    assert "opencv-python-headless" in wheels
+    assert not [name for name in wheels if name.startswith(("ultralytics", "torch"))]

@@ -58,6 +58,10 @@ def seeded(architecture, size, kind="DetectionModel"):
             for branch in getattr(head, name, ()):
                 branch[-1].weight *= 4
                 branch[-1].bias[:] = -4
+        # Untrained boxes are larger than the picture, and would all be cut to it.
+        for name in ("cv2", "one2one_cv2"):
+            for branch in getattr(head, name, ()):
+                branch[-1].bias[:] = 1 - torch.arange(head.reg_max).repeat(4)
         model.train()(batch)
     return model.eval()
 
@@ -92,6 +96,7 @@ def assert_same_answer(answer, result):
         (item["label"], item["score"], item["box"]) for item in answer["detections"] if item["score"] > 0.25
     ]
     assert len(ours) == len(theirs) > 0
+    assert any(box[0] > 0 or box[1] > 0 for _, _, box in theirs)
     for label, score, box in theirs:
         assert any(
             label == other[0]
