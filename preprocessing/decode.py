@@ -103,7 +103,7 @@ def _decoder_errors() -> Iterator[None]:
         raise _Unreadable("" if isinstance(error, UnidentifiedImageError) else str(error)[:200]) from None
 
 
-def _open(data: bytes, limits: Limits) -> Image.Image:
+def _open(data: bytes, limits: Limits) -> ImageFile.ImageFile:
     try:
         picture: ImageFile.ImageFile = Image.open(io.BytesIO(data), formats=formats.OPENED)
     except Image.DecompressionBombError:

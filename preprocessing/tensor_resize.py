@@ -27,7 +27,7 @@ def _with_rows(pixels: NDArray[np.uint8], count: int, kind: Interpolation) -> ND
         return pixels
     if kind == "nearest":
         nearest = np.arange(count, dtype=np.float32) * (np.float32(len(pixels)) / np.float32(count))
-        return pixels[np.minimum(nearest.astype(int), len(pixels) - 1)]
+        return np.asarray(pixels[np.minimum(nearest.astype(int), len(pixels) - 1)])
     starts, weights, bits = _weights(len(pixels), count, kind)
     result = np.empty((count, *pixels.shape[1:]), np.uint8)
     for row, start in enumerate(starts):
