@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 # The public iterators skip entries that are None, and cannot share, remove or restore one.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+# Nothing public lists a module's hooks. transformers adds some in its first run, which must be undone.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # Where torch.compile keeps the model. Checkpoints have it in their keys.
 COMPILED_MODEL = "_orig_mod"
 # Where a state_dict keeps the modules' versions, which `load_state_dict` reads.

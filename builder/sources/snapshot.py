@@ -118,6 +118,10 @@ class Snapshot:
                 yield from self._entries(place, vars(value), ".{}", _BOOKKEEPING)
                 for registry in private_api.REGISTRIES:
                     yield from self._entries(place, vars(value)[registry], ".{}")
+                for registry in private_api.HOOKS:
+                    hooks = vars(value)[registry]
+                    self._undo.append(((*place, f".{registry}"), partial(_refill, hooks, dict(hooks))))
+                    yield f".{registry}", len(hooks)  # a hook has another key each time it is added
         elif isinstance(value, dict):
             yield from self._entries(place, value, "[{!r}]")
         elif isinstance(value, list | deque):
@@ -171,4 +175,4 @@ def _put_back(tensor: Tensor, memory: Tensor, saved: Tensor) -> None:
 
 def _refill(holder: Any, items: Iterable[Any]) -> None:
     holder.clear()
-    (holder.update if isinstance(holder, set) else holder.extend)(items)
+    (holder.update if isinstance(holder, set | dict) else holder.extend)(items)

@@ -28,7 +28,8 @@ def test_resnet50_gives_the_reference_scores(settings, expected):
     scores, indices = model.module(cat_for(model))[0].softmax(0).topk(3)
     found = {model.labels[index]: float(score) for index, score in zip(indices, scores, strict=True)}
     assert found == pytest.approx(expected, abs=1e-3)
-    assert model.weights.licence == "Apache-2.0" and model.notes == ()
+    assert model.weights.licence == "Apache-2.0"
+    assert all(settings and "although the weights were saved with" in note for note in model.notes)
 
 
 def test_timm_gives_what_timm_itself_gives():
@@ -60,16 +61,15 @@ def test_a_fine_tuned_timm_model(tmp_path):
     assert loaded("timm:test_vit", weights="none", model_args={"img_size": 32}).recipe.size == (32, 32)
 
 
-def test_a_squashed_picture_is_timms_and_a_border_gets_a_warning(said):
+@pytest.mark.parametrize("mode", ["squash", "border"])
+def test_a_squashed_or_bordered_picture_is_timms(mode):
     import timm
 
-    config = {"input_size": (3, 32, 48), "crop_pct": 0.9, "crop_mode": "squash", "interpolation": "bicubic"}
+    config = {"input_size": (3, 32, 48), "crop_pct": 0.9, "crop_mode": mode, "interpolation": "bicubic"}
     config |= {"mean": (0.5,) * 3, "std": (0.25,) * 3}
     recipe = recipes.overridden(recipes.from_timm(config), ModelSettings())
     expected = timm.data.create_transform(**config)(Image.open(CAT).convert("RGB"))
     torch.testing.assert_close(torch.from_numpy(prepare(CAT.read_bytes(), recipe).array), expected)
-    assert "approximated" not in said.text
-    assert recipes.from_timm(config | {"crop_mode": "border"}).fit == "pad" and "approximated" in said.text
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def draft(name: str, weights: WeightsSpec, settings: ModelSettings, revisions: M
     is_users = isinstance(weights, File) or made.has_own_labels
     is_embedding = not is_users and _is_embedding(name, config)
     has_scores = bool(is_classifier) and not is_embedding
-    names = made.labels or library.names_in(config)
+    names = () if made.has_own_labels else made.labels or library.names_in(config)
     return replace(
         made,
         task="classification" if has_scores else "raw",
@@ -123,7 +123,7 @@ def _from_stored(name: str, found: Stored, given: dict[str, Any]) -> Draft:
         if any(found.checkpoint.find(key) is not None for key in added):
             module, classes = headed, 1
     head = Head(classes, lambda count: _build(name, given | {"num_classes": count}))
-    return found.into(Draft(module, found.source), None if "num_classes" in given else head)
+    return found.into(Draft(module, "timm"), None if "num_classes" in given else head)
 
 
 def _labels(config: dict[str, Any]) -> tuple[str, ...] | None:

@@ -63,12 +63,12 @@ def draft(name: str, weights: WeightsSpec, settings: ModelSettings, revisions: R
         if getattr(module, head, None) is not None:
             setattr(module, head, None)
     config = stored.config if stored and stored.recipe else None
-    names = made.labels or labels
+    names = () if made.labels else labels
     return replace(
         made,
         task=architecture.task,
         recipe=made.recipe or _recipe(member.transforms(), architecture.weights[chosen].size, module),
-        labels=names,
+        labels=made.labels or labels,
         library=library.of(module, member.transforms(), config, names, settings.image_size),
     )
 
@@ -155,7 +155,7 @@ def _from_stored(name: str, stored: Stored, classes: int, given: dict[str, Any])
             return _build(name, arguments | more)
 
     head = None if "num_classes" in given else Head(classes, lambda count: build(num_classes=count))
-    made = Draft(build(), stored.source, classes=None if given else classes)
+    made = Draft(build(), "torchvision", classes=None if given else classes)
     made = stored.into(made, head, training_only=tuple(f"{each}." for each in _AUXILIARY_HEADS))
     if name in _INCEPTIONS and "transform_input" not in given:
         made.notes.append(
