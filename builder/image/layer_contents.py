@@ -98,7 +98,7 @@ def _server_layer() -> Layer:
     sources = {
         f"{LIBRARY}/torchcrate/{file.relative_to(_PACKAGE).as_posix()}": file
         for file in [_PACKAGE / "__init__.py", *files]
-        if file.suffix in (".py", ".html", ".json", ".binpb") and not file.name.startswith(".")
+        if file.suffix in (".py", ".html", ".css", ".js", ".json", ".binpb") and not file.name.startswith(".")
     }
     commands = [
         tar.from_bytes(f"usr/local/bin/{name}", _SCRIPT.format(module).encode(), executable=True)

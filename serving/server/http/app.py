@@ -1,17 +1,15 @@
 """The table of routes, from which both the router and the OpenAPI document are made."""
 
-from importlib import resources
-
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.server import request_id
-from torchcrate.serving.server.http import health, openapi, pictures, v2
+from torchcrate.serving.server.http import health, openapi, page, pictures, v2
 from torchcrate.serving.server.http.gateway import Gateway
 from torchcrate.serving.server.http.intake import Endpoint
 from torchcrate.serving.server.service import Service
@@ -25,10 +23,6 @@ _EXPOSED_HEADERS = (
     "Inference-Header-Content-Length",
 )
 _V2_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
-_OFFLINE = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "img-src blob: data:; connect-src 'self'"
-)
 
 
 class _WithoutVerb(StringConvertor):
@@ -38,12 +32,6 @@ class _WithoutVerb(StringConvertor):
 
 
 register_url_convertor("without_verb", _WithoutVerb())
-
-
-async def _page(service: Service, request: Request) -> Response:
-    """A page for trying the model in a browser"""
-    html = resources.files(__package__).joinpath("page.html").read_bytes()
-    return HTMLResponse(html, headers={"Content-Security-Policy": _OFFLINE})
 
 
 async def _document(service: Service, request: Request) -> Response:
@@ -73,7 +61,7 @@ GUARDED_ROUTES: openapi.Routes = [
     ("GET", "/v2", v2.server_metadata, openapi.JSON),
     ("GET", "/metrics", health.metrics, openapi.METRICS),
     ("GET", "/openapi.json", _document, openapi.JSON),
-    ("GET", "/", _page, openapi.PAGE),
+    ("GET", "/", page.show, openapi.PAGE),
 ]
 
 

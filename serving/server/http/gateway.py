@@ -15,6 +15,7 @@ from torchcrate.serving import logs
 from torchcrate.serving.errors import CLIENT_LEFT, RequestError
 from torchcrate.serving.server import request_id
 from torchcrate.serving.server.auth import is_authorised
+from torchcrate.serving.server.http import page
 from torchcrate.serving.server.service import Service
 
 # The scope's key for an ExitStack that closes once the answer has been sent.
@@ -45,6 +46,8 @@ class Gateway:
         except Exception as error:
             logs.event("request failed", logging.ERROR, error, request_id=exchange.id)
             failure = _error_response(500, reason := "The server failed. Its log has the cause.")
+        if not exchange.authorised and page.is_opened_in_browser(scope):
+            failure = page.asking_for_token()
         if failure and not exchange.status:
             await failure(scope, exchange.receive, exchange.send)
         self._record(scope, exchange, time.perf_counter() - started, reason)
@@ -116,7 +119,7 @@ class _Exchange:
 
 
 def _unauthorised(path: str) -> HTTPException:
-    # A browser cannot send a bearer token for the page. It asks for a password, and the token is that.
+    # Some clients send a password only when challenged for one, and the token is that password.
     scheme = "Basic" if path == "/" else "Bearer"
     challenge = {"WWW-Authenticate": f'{scheme} realm="torchcrate"'}
     return HTTPException(401, "Send the server's token as `Authorization: Bearer TOKEN`.", challenge)
