@@ -68,6 +68,15 @@ def segmenter(path):
     return _write(path, _SEGMENTER, {}, lambda x: {"out": x}, **changes)
 
 
+def depth_estimator(path):
+    """Each pixel's depth is its brightness."""
+    graph = """depth (float[N, 3, 32, 32] input) => (float[N, 1, 32, 32] depth) {
+        depth = ReduceMean<axes = [1]>(input)
+    }"""
+    changes = {"task": "image", "labels": (), "recipe": _whole_picture()}
+    return _write(path, graph, {}, lambda x: {"depth": x.mean(0, keepdims=True)}, **changes)
+
+
 def detector(path):
     """Finds the middle half of any picture, with its upper half as the mask, and a faint corner."""
     masks = np.zeros((2, 1, 32, 32), np.float32)
