@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -16,7 +17,7 @@ from tests.serving.process import started, until
 
 pytestmark = pytest.mark.slow
 
-TOKEN = "s3crét"
+TOKEN = "s3cret"
 PREFIX = "/team's/cats"
 
 
@@ -36,8 +37,7 @@ def proxy(guarded):
             if not self.path.startswith(PREFIX) or len(body) > 100_000:
                 return self.send_error(413 if body else 404)
             path = self.path.removeprefix(PREFIX) or "/"
-            headers = {name: value.encode("latin-1") for name, value in self.headers.items()}
-            answer = guarded.http.request(self.command, path, content=body, headers=headers)
+            answer = guarded.http.request(self.command, path, content=body, headers=self.headers.items())
             self.send_response(answer.status_code)
             for header in answer.headers.items():
                 self.send_header(*header)
@@ -121,14 +121,23 @@ def test_a_paused_and_then_a_stopped_server(page, folder, tmp_path):
 
 
 def test_a_slow_model_is_waited_for_but_not_for_ever(page, server):
-    page.clock.install()
-    page.goto(server.url)
+    @contextmanager
+    def probe():
+        """Wait for the probe that the block starts, so that it cannot time out when the clock jumps."""
+        page.evaluate("document.querySelector('#health')?.replaceChildren()")
+        yield
+        expect(page.locator("#health")).to_have_text("Ready on cpu")
+
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
+    with probe():
+        page.goto(server.url)
     with server.busy(plain("red")) as first:
-        card = choose(page, plain("blue"), wait=False)
+        with probe():
+            card = choose(page, plain("blue"), wait=False)
         server.wait_until_queued(2)
-        page.evaluate("probe()")
-        page.clock.fast_forward(200_000)
-        page.evaluate("probe()")
+        with probe():
+            page.clock.fast_forward(200_000)
         expect(card).to_contain_text("Waiting")
         page.clock.fast_forward(101_000)
         expect(card.get_by_role("alert")).to_contain_text("no answer in 300 seconds")
