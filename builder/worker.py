@@ -32,7 +32,7 @@ _ENVIRONMENT = {
 }
 
 
-def call(target: str, *arguments: object) -> Any:
+def call(target: str, *arguments: object, **environment: str) -> Any:
     """Call `package.module:function` in a worker, with arguments and a result that pickle.
 
     Its progress and expected failures arrive as if it ran here. What it prints becomes progress.
@@ -50,7 +50,7 @@ def call(target: str, *arguments: object) -> Any:
                 stderr=subprocess.PIPE,
                 pass_fds=descriptors,
                 start_new_session=True,
-                env={**os.environ, **_ENVIRONMENT},
+                env={**os.environ, **_ENVIRONMENT, **environment},
             )
         stderr_tail: deque[str] = deque(maxlen=_LINES_KEPT)
 

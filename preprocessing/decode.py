@@ -1,5 +1,6 @@
 """From a picture's bytes to upright RGB pixels."""
 
+import importlib
 import io
 import itertools
 import warnings
@@ -105,7 +106,12 @@ def _decoder_errors() -> Iterator[None]:
 
 def _open(data: bytes, limits: Limits) -> ImageFile.ImageFile:
     try:
-        picture: ImageFile.ImageFile = Image.open(io.BytesIO(data), formats=formats.OPENED)
+        picture: ImageFile.ImageFile
+        if decoder := formats.heic_decoder(data):
+            # It turns the pixels upright, and resets the EXIF orientation.
+            picture = importlib.import_module(decoder).HeifImageFile(io.BytesIO(data))
+        else:
+            picture = Image.open(io.BytesIO(data), formats=formats.OPENED)
     except Image.DecompressionBombError:
         raise LimitError(f"The picture has more than {limits.pixels:,} pixels. Scale it down.") from None
     limits.check(*picture.size)

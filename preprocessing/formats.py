@@ -1,10 +1,15 @@
 """Which formats are opened, and the names of those that are not. Content decides, never a file's name."""
 
 import re
+from importlib.util import find_spec
 
 # Pillow's names. No other decoder is ever given a stranger's bytes.
 OPENED = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 ADVICE = "Use JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF or PNM."
+
+_HEIC = "HEIC (HEIF)"
+# Their wheels hold libraries under the LGPL and the GPL, for a patented codec, so neither is shipped unasked.
+_HEIC_DECODERS = ("pi_heif", "pillow_heif")
 
 _LISTED = {
     "JPEG": rb"\xff\xd8\xff",
@@ -17,7 +22,7 @@ _LISTED = {
     "PNM": rb"P[1-6]\s",
 }
 _OTHERS = {
-    "HEIC (HEIF)": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
+    _HEIC: rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
     "Canon raw (CR3)": rb"....ftypcrx ",
     "video (MP4 or QuickTime)": rb"....ftyp",
     "video (WebM or Matroska)": rb"\x1aE\xdf\xa3",
@@ -54,6 +59,13 @@ _OTHERS = {
 _UNOPENED_PHOTOGRAPHS = ("HEIC (HEIF)", "Canon raw (CR3)", "JPEG XL", "JPEG 2000", "OpenEXR", "DICOM")
 
 
+def heic_decoder(data: bytes) -> str | None:
+    """The module that can open `data`, if it is HEIC and the user has added one."""
+    if data[4:8] != b"ftyp" or is_listed(data) or _match(_OTHERS, data) != _HEIC:
+        return None
+    return next(filter(find_spec, _HEIC_DECODERS), None)
+
+
 def is_listed(data: bytes) -> bool:
     return _match(_LISTED, data) is not None
 
@@ -67,9 +79,14 @@ def why_unopened(data: bytes) -> str:
     """The reason that no listed decoder took these bytes."""
     if not data:
         return f"The picture is empty. {ADVICE}"
-    if name := _match(_LISTED, data):
+    if name := _match(_LISTED, data) or (heic_decoder(data) and _HEIC):
         return f"The {name} picture is damaged, or of a variant that cannot be read."
-    if name := _match(_OTHERS, data):
+    if (name := _match(_OTHERS, data)) == _HEIC:
+        return (
+            f"This is {name}, which is not a supported picture format without a decoder. Send a JPEG instead, "
+            "or build the model with a REQUIREMENTS file that lists pi-heif."
+        )
+    if name:
         return f"This is {name}, which is not a supported picture format. {ADVICE}"
     return f"This is not a picture in a known format. {ADVICE}"
 

@@ -61,7 +61,7 @@ def serve(
 
     async def run() -> NoReturn:
         try:
-            service = Service(folder.info, config, threads)
+            service = Service(folder.info, config, threads, folder.path)
             transports: list[Transport] = [HttpServer(service, listener)]
             if config.grpc_port is not None:
                 transports.append(_grpc_server(service, host, config.grpc_port))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-_PARTS = ("recipe", "task", "labels")
+_PARTS = ("recipe", "task", "labels", "hooks")
 
 
 def describe_provenance(provenance: Mapping[str, str] | None, library: str | None) -> str:

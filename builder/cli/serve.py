@@ -24,6 +24,10 @@ def serve_command(path: Path, host: str | None, port: str | None, as_json: bool,
     from torchcrate.serving.main import serve
 
     folder = ModelFolder.open(path)
+    if folder.info.requirements:
+        from torchcrate.builder.image.wheels import user_packages
+
+        user_packages.activate(folder.info)
     config, listener = bind(host, port)
     config = replace(
         config, device=config.device or "auto", log_level="debug" if verbose else config.log_level

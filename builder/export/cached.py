@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torchcrate
 from torchcrate.builder import cache, progress, sources, worker
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.export import formats
-from torchcrate.builder.export.types import Export
+from torchcrate.builder.export import formats, hooked
+from torchcrate.builder.export.types import Export, Packages, Sample
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.naming import model_name
 from torchcrate.preprocessing.errors import PictureError
@@ -28,20 +28,36 @@ _MAX_SAMPLE_BYTES = 64 << 20
 _FOLDER, _REPORT = "model", "report.json"
 
 
-def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> Export:
+def export_model(
+    settings: ModelSettings, revisions: Mapping[str, str] = {}, packages: Packages | None = None
+) -> Export:
     """Load, convert and verify MODEL, unless the cache has it. `revisions` pins Hugging Face repositories.
 
     A model that the user's code makes is exported on every call, so a command should keep the result.
     """
-    sample = check(settings)
-    if not cache.recall("samples", digest := hashlib.sha256(sample).hexdigest()):
-        _picture_suffix(settings, sample)
-        cache.remember("samples", digest, True)
+    return _with_hooks(settings, packages, lambda sample: _export_model(settings, revisions, sample))
+
+
+def _with_hooks(
+    settings: ModelSettings, packages: Packages | None, model: Callable[[Sample], Export]
+) -> Export:
+    picture = check(settings)
+    if not (suffix := cache.recall("suffixes", digest := hashlib.sha256(picture).hexdigest())):
+        cache.remember("suffixes", digest, suffix := _picture_suffix(settings, picture))
+    sample = Sample(picture, suffix, settings.white_level)
+    if not (settings.hooks or settings.requirements):
+        return model(sample)
+    assert packages or not settings.requirements, "The caller installs REQUIREMENTS."
+    return hooked.export(settings.hooks, packages or Packages(), sample, model)
+
+
+def _export_model(settings: ModelSettings, revisions: Mapping[str, str], sample: Sample) -> Export:
+    digest = [hashlib.sha256(part or b"").hexdigest() for part in (sample.picture, sample.array)]
     identity = sources.identify(settings, revisions)
     name = model_name(settings)
 
     def write(folder: Path) -> dict[str, Any]:
-        arguments = (settings, dict(revisions), name, sample, _picture_suffix(settings, sample), folder)
+        arguments = (settings, dict(revisions), name, sample.picture, sample.suffix, folder, sample)
         with progress.step(f"Exporting {name}"):
             return dict(worker.call("torchcrate.builder.export.convert:from_settings", *arguments))
 
@@ -60,13 +76,18 @@ def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> 
     return _opened(entry, json.loads((entry / _REPORT).read_bytes()))
 
 
-def export_module(module: "nn.Module", settings: ModelSettings) -> Export:
+def export_module(module: "nn.Module", settings: ModelSettings, packages: Packages | None = None) -> Export:
     """The same for a model in memory, in this process. `module` is left as it was."""
     from torchcrate.builder.export import convert
 
-    sample = check(settings)
-    suffix = _picture_suffix(settings, sample)
-    return _stored_by_content(lambda folder: convert.from_module(module, settings, sample, suffix, folder))
+    def model(sample: Sample) -> Export:
+        return _stored_by_content(
+            lambda folder: convert.from_module(
+                module, settings, sample.picture, sample.suffix, folder, sample
+            )
+        )
+
+    return _with_hooks(settings, packages, model)
 
 
 def _stored_by_content(write: Callable[[Path], dict[str, Any]]) -> Export:

@@ -14,6 +14,7 @@ from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export import attempts, formats, library_answers, proof, reference_outputs
 from torchcrate.builder.export.job import Job
+from torchcrate.builder.export.types import Sample
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import loading
@@ -24,6 +25,7 @@ from torchcrate.preprocessing.errors import PictureError
 from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.checks import stored_answer
 from torchcrate.serving.folder import INFO_FILE, ModelFolder, ModelInfo, TensorSpec
+from torchcrate.serving.hooks import wrong_shape
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.runtimes.pytorch import Torch
@@ -34,16 +36,27 @@ _ANSWER_FILE = "answer.json"
 
 
 def from_settings(
-    settings: ModelSettings, revisions: Mapping[str, str], name: str, sample: bytes, suffix: str, path: Path
+    settings: ModelSettings,
+    revisions: Mapping[str, str],
+    name: str,
+    sample: bytes,
+    suffix: str,
+    path: Path,
+    hooked: Sample | None = None,
 ) -> dict[str, Any]:
     """Fill the folder `path`, and return the report."""
     with progress.step(f"Loading {name}"):
         loaded = loading.load(settings, revisions)
-    return write_folder(loaded, settings, name, sample, suffix, path)
+    return write_folder(loaded, settings, name, sample, suffix, path, hooked)
 
 
 def from_module(
-    module: torch.nn.Module, settings: ModelSettings, sample: bytes, suffix: str, path: Path
+    module: torch.nn.Module,
+    settings: ModelSettings,
+    sample: bytes,
+    suffix: str,
+    path: Path,
+    hooked: Sample | None = None,
 ) -> dict[str, Any]:
     named = (
         settings
@@ -51,13 +64,18 @@ def from_module(
         else settings.model_copy(update={"name": type(module).__name__.lower()})
     )
     with torch.random.fork_rng(devices=[]), fusers_restored():
-        return write_folder(
-            loading.from_module(module, named), named, model_name(named), sample, suffix, path
-        )
+        loaded = loading.from_module(module, named)
+        return write_folder(loaded, named, model_name(named), sample, suffix, path, hooked)
 
 
 def write_folder(
-    loaded: Loaded, settings: ModelSettings, name: str, sample: bytes, suffix: str, path: Path
+    loaded: Loaded,
+    settings: ModelSettings,
+    name: str,
+    sample: bytes,
+    suffix: str,
+    path: Path,
+    hooked: Sample | None = None,
 ) -> dict[str, Any]:
     """Converts `loaded.module` to the precision in place. Returns the report."""
     if loaded.takes_list and settings.precision != "fp32":
@@ -71,6 +89,10 @@ def write_folder(
         prepared = Predictor(info).preprocess(sample, exact=True)
     except PictureError as error:
         raise InputError(f"SAMPLE_IMAGE cannot be prepared: {error}", "Give another picture.") from error
+    if hooked and hooked.array:
+        prepared = replace(prepared, array=np.load(io.BytesIO(hooked.array)))
+        if (shape := prepared.array.shape) != info.recipe.shape:
+            raise InputError(f"{hooked.origin}: preprocess {wrong_shape(shape, info.recipe.shape)}.")
     path.mkdir()
     with torch.no_grad(), quietly():
         with progress.step("Running the eager model"):

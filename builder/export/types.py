@@ -1,11 +1,39 @@
 """An exported model, and the names that follow from it."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.serving import runtimes
 from torchcrate.serving.folder import ModelFolder, ModelInfo
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The picture behind the proof."""
+
+    picture: bytes
+    suffix: str
+    white_level: float | None = None
+    array: bytes | None = None  # a .npy file with the model's input, where a hook made that
+    origin: str = ""  # that hook's `file:line`
+
+
+@dataclass(frozen=True)
+class Packages:
+    """REQUIREMENTS on this machine. `path` is a folder with those that its environment lacks."""
+
+    requirements: tuple[str, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    path: Path | None = None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For a worker that runs hooks."""
+        paths = filter(None, [str(self.path), os.environ.get("PYTHONPATH")])
+        return {"PYTHONPATH": os.pathsep.join(paths)} if self.path else {}
 
 
 @dataclass(frozen=True)
@@ -18,6 +46,7 @@ class Export:
 
     folder: ModelFolder
     report: dict[str, Any]
+    packages: Packages = field(default_factory=Packages)
 
 
 def _variant(info: ModelInfo) -> list[str]:

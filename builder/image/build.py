@@ -15,7 +15,7 @@ from torchcrate.builder.image.layers import counted
 from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.plan import Plan, make_plan
 from torchcrate.builder.image.types import Base, Content, Layer, Wheel
-from torchcrate.builder.image.wheels import resolution
+from torchcrate.builder.image.wheels import resolution, user_packages
 from torchcrate.builder.image.wheels.cuda import index_default, torch_build
 from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter
 from torchcrate.builder.settings.image import PYTHONS, ImageSettings
@@ -94,7 +94,8 @@ def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> resol
     variant = build.variant if "torch" in packages else None
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
     extras = layer_contents.grpc_packages(settings.platform)
-    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes, extras)
+    users = folder.info.requirements, user_packages.exported_with(folder.info)
+    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes, extras, *users)
 
 
 def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> ImageSettings:
@@ -103,7 +104,7 @@ def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) 
         return settings
     installed = torch_build("gpu", settings.cuda, settings.platform).cuda
     default = settings.model_copy(update={"cuda": index_default()})
-    pinned = any(str(needs_of(folder, default, python)) in lock.runtimes for python in PYTHONS)
+    pinned = any(str(needs_of(folder, default, python).runtime) in lock.runtimes for python in PYTHONS)
     if installed == default.cuda or not pinned:
         return settings
     progress.note(
@@ -118,9 +119,10 @@ def runtime_layers(
     folder: ModelFolder, settings: ImageSettings, lock: Lock | None, stage: tuple[Engine, Base] | None
 ) -> tuple[tuple[Wheel, ...], tuple[Layer, ...]]:
     needs = needs_of(folder, settings, stage[1].python if stage else settings.base.python_version)
-    chosen = lock.runtime(needs) if lock else resolution.resolve(needs, settings.refresh)
+    runtime = lock.runtime(needs.runtime) if lock else resolution.resolve(needs.runtime, settings.refresh)
+    chosen = lock.runtime(needs) if lock else user_packages.with_runtime(needs, runtime, settings.refresh)
     stage = stage and (stage[0].targeting(settings.platform), stage[1])
-    return chosen, layer_contents.write_layers(folder, chosen, needs, stage)
+    return chosen, layer_contents.write_layers(folder, chosen, runtime, needs, stage)
 
 
 def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> Built:

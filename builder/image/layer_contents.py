@@ -15,6 +15,7 @@ from torchcrate.builder.image.engine.docker_api import Engine
 from torchcrate.builder.image.types import Base, Layer, Wheel
 from torchcrate.builder.image.wheels import resolution, unpack
 from torchcrate.builder.image.wheels.indexes import MACHINES
+from torchcrate.builder.image.wheels.requirements import name_of
 from torchcrate.serving import runtimes
 from torchcrate.serving.folder import ModelFolder, ModelInfo
 
@@ -42,7 +43,10 @@ def grpc_packages(platform: str) -> tuple[str, ...]:
 
 
 def packages_for(info: ModelInfo, platform: str) -> tuple[str, ...]:
-    return tuple(sorted({canonicalize_name(name) for name in [*server_packages(platform), *info.requires]}))
+    # The user's packages get the same build of torch as a model would.
+    torch = {*map(name_of, info.requirements)} & {*resolution.TORCH_PACKAGES}
+    names = [*server_packages(platform), *info.requires, *torch, *(["torch"] if torch else [])]
+    return tuple(sorted({canonicalize_name(name) for name in names}))
 
 
 def _wheel_layers(info: ModelInfo) -> dict[str, str]:
@@ -53,26 +57,43 @@ def _wheel_layers(info: ModelInfo) -> dict[str, str]:
 
 def layer_names(info: ModelInfo) -> tuple[str, ...]:
     """From rarely to often changed."""
-    return (*_wheel_layers(info), "bytecode", "server", "model", "companions")
+    users = ["requirements"] if info.requirements else []
+    return (*_wheel_layers(info), "bytecode", *users, "server", "model", "companions")
 
 
 def write_layers(
-    folder: ModelFolder, chosen: Sequence[Wheel], needs: resolution.Needs, base: tuple[Engine, Base] | None
+    folder: ModelFolder,
+    wheels: Sequence[Wheel],
+    runtime: Sequence[Wheel],
+    needs: resolution.Needs,
+    base: tuple[Engine, Base] | None,
 ) -> tuple[Layer, ...]:
-    """Every layer above the base, from the cache where it can. Without a base, there is no bytecode."""
+    """Every layer above the base, from the cache where it can. Without a base, there is no bytecode.
+
+    `runtime` are the wheels that the image would have without REQUIREMENTS. The others get their own layer.
+    """
+    chosen = tuple(wheel for wheel in wheels if wheel in runtime)
+    users = [wheel for wheel in wheels if wheel not in runtime]
     patterns = _wheel_layers(folder.info)
     rules = cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
 
     def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.File]:
         resolution.fetch(group, needs)
         return [
-            file.under(LIBRARY) for wheel in group for file in unpack.wheel_files(resolution.path_of(wheel))
+            file.under(LIBRARY)
+            for wheel in group
+            for file in unpack.wheel_files(resolution.path_of(wheel), whole=wheel in users)
         ]
 
     def compiled(scratch: Path) -> list[tar.File]:
         if base is None:
             return []
         return bytecode.compile_in(base[0], base[1].id, LIBRARY, library_files(chosen, scratch), scratch)
+
+    def users_files(scratch: Path) -> list[tar.File]:
+        files = library_files(users, scratch)
+        made = bytecode.compile_in(base[0], base[1].id, LIBRARY, files, scratch) if base and files else []
+        return [*files, *(file for file in made if file.path.startswith(f"{LIBRARY}/"))]
 
     compiler = [cache.file_sha256(path) for path in (bytecode.SCRIPT, Path(bytecode.__file__))]
     # The slowest comes first.
@@ -86,6 +107,9 @@ def write_layers(
         group = [wheel for wheel in left if re.fullmatch(pattern, wheel.name)]
         left = [wheel for wheel in left if wheel not in group]
         jobs[name] = partial(layers.cached_layer, name, [rules, group], partial(library_files, group))
+    if folder.info.requirements:
+        inputs = [rules, users, compiler, base and base[1].id]
+        jobs["requirements"] = partial(layers.cached_layer, "requirements", inputs, users_files)
     jobs["server"] = _server_layer
     for name, files in (("model", [folder.model_file]), ("companions", folder.companions)):
         jobs[name] = partial(layers.layer_of_files, name, {f"model/{file.name}": file for file in files})

@@ -12,6 +12,7 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.base.selection import Choice
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels import resolution
+from torchcrate.builder.image.wheels.requirements import name_of
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.image import BaseSpec
 from torchcrate.builder.text import read_text
@@ -61,6 +62,16 @@ class Lock:
         if (key := base_key(spec)) not in self.bases:
             raise InputError(f"The lock file pins no base for {key}.", _ADD_PINS)
         return self.bases[key]
+
+    def user_versions(self, requirements: tuple[str, ...], python: str) -> dict[str, str]:
+        """What is pinned for the sake of these requirements; for that Python, if there is a choice."""
+        ending, names = resolution.key_ending(requirements), {name_of(text) for text in requirements}
+        keys = [key + ending for key in self.runtimes if " + " not in key and key + ending in self.runtimes]
+        if not keys:
+            return {}
+        key = max(keys, key=lambda key: f" python{python}" in key)
+        runtime = self.runtimes[key.removesuffix(ending)]
+        return {w.name: w.version for w in self.runtimes[key] if w.name in names or w not in runtime}
 
     def runtime(self, needs: resolution.Needs) -> tuple[Wheel, ...]:
         if str(needs) not in self.runtimes:

@@ -16,6 +16,7 @@ _ACCURACY_FIELDS = ("metric", "accuracy", "correct", "total", "minimum")
 def report(image: Image, digest: str) -> dict[str, Any]:
     info, checks = image.export.folder.info, image.export.report
     accuracy = checks.get("accuracy")
+    fields = (*_ACCURACY_FIELDS, *(["postprocess"] if accuracy and "postprocess" in accuracy else []))
     return {
         "torchcrate": __version__,
         "image": digest,
@@ -23,7 +24,7 @@ def report(image: Image, digest: str) -> dict[str, Any]:
         "method": info.method,
         "weights": asdict(info.weights),
         "export": {name: checks.get(name) for name in _EXPORT_FIELDS},
-        "accuracy": {name: accuracy.get(name) for name in _ACCURACY_FIELDS} if accuracy else None,
+        "accuracy": {name: accuracy.get(name) for name in fields} if accuracy else None,
         "smoke": asdict(image.smoke),
     }
 

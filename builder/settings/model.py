@@ -140,6 +140,12 @@ class ModelSettings(Group):
         json_schema_extra=PREFIXED,
     )
     sample_image: ExistingFile | None = Field(None, description="The picture behind the proof.")
+    hooks: ExistingFile | None = Field(
+        None, description="A Python file with preprocess, postprocess or both.", json_schema_extra=PREFIXED
+    )
+    requirements: ExistingFile | None = Field(
+        None, description="A pip requirements file with packages for the image.", json_schema_extra=PREFIXED
+    )
     method: Annotated[str, choice("auto", "script", "trace")] = Field(
         "auto", description="script or trace; auto tries them in that order."
     )

@@ -10,8 +10,10 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.export import out_dir
 from torchcrate.builder.export.accuracy import gate
 from torchcrate.builder.export.cached import export_model, export_module
-from torchcrate.builder.export.types import Export
+from torchcrate.builder.export.types import Export, Packages
 from torchcrate.builder.image.lockfile import Lock
+from torchcrate.builder.image.wheels import requirements, user_packages
+from torchcrate.builder.image.wheels.indexes import Indexes
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.resolve import GROUPS
 from torchcrate.builder.sources import source_of
@@ -32,13 +34,30 @@ def publish_export(settings: Settings, exported: Export | None = None) -> Export
 def verified_export(settings: Settings, module: "nn.Module | None" = None) -> Export:
     """The model folder of MODEL, or of `module`, in the cache. OUT_DIR is not touched."""
     check_out_dir(settings)
-    exported = ungated_export(settings) if module is None else export_module(module, settings.model)
+    lock = Lock.read(settings.output.lock_file) or Lock()
+    packages = user_packages_for(settings, lock)
+    if module is None:
+        exported = export_model(settings.model, lock.weights, packages)
+    else:
+        exported = export_module(module, settings.model, packages)
     accuracy = gate(exported, settings.gate)
     return replace(exported, report={**exported.report, "accuracy": accuracy}) if accuracy else exported
 
 
 def ungated_export(settings: Settings) -> Export:
-    return export_model(settings.model, pinned_revisions(settings.output.lock_file))
+    """The model alone, to be timed: hooks are no part of that."""
+    model = settings.model
+    if model.hooks or model.requirements:
+        model = model.model_copy(update={"hooks": None, "requirements": None})
+    return export_model(model, pinned_revisions(settings.output.lock_file))
+
+
+def user_packages_for(settings: Settings, lock: Lock) -> Packages:
+    """REQUIREMENTS, ready for the workers. The lock's versions come first, since the image will have those."""
+    listed, image = requirements.read(settings.model.requirements), settings.image
+    pinned = lock.user_versions(listed, image.base.python_version) if listed else {}
+    with requirements.blamed(settings.model.requirements):
+        return user_packages.for_this_machine(listed, Indexes(image.package_index), pinned, image.refresh)
 
 
 def pinned_revisions(lock_file: Path) -> dict[str, str]:

@@ -14,6 +14,7 @@ from torchcrate.builder.image.engine.docker_api import connect, connect_if_runni
 from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.image.types import Image, SmokeResult
+from torchcrate.builder.image.wheels import requirements
 from torchcrate.builder.image.wheels.cuda import torch_build
 from torchcrate.builder.reference import Reference, parse_given, repository_name
 from torchcrate.builder.settings import Settings
@@ -47,7 +48,8 @@ def make_image(settings: Settings, exported: Export | None = None) -> Image:
     device = exported.folder.info.device
     if settings.image.require_gpu:
         smoke.refuse_without_gpu(engine, device)
-    built = build.build(engine, exported.folder, settings.image, Lock.read(settings.output.lock_file))
+    with requirements.blamed(settings.model.requirements):
+        built = build.build(engine, exported.folder, settings.image, Lock.read(settings.output.lock_file))
     verdict = smoke.smoke_test(engine, built.id, device, reuse=True)
     verdict = smoke.require_gpu(verdict) if settings.image.require_gpu else verdict
     reference = image_reference(settings, exported)
@@ -91,7 +93,8 @@ def render_dockerfile(settings: Settings, context: Path | None = None) -> tuple[
                 "Its wheels are for Python %s (IMAGE_PYTHON), which the base must have.",
                 settings.image.base.python_version,
             )
-        _, layers = build.runtime_layers(exported.folder, settings.image, lock, stage)
+        with requirements.blamed(settings.model.requirements):
+            _, layers = build.runtime_layers(exported.folder, settings.image, lock, stage)
         with progress.step(f"Writing the build context to {context}"):
             build_context.write(rendered.dockerfile, layers, context, inputs_of(settings))
     return exported, rendered.dockerfile.text

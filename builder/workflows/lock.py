@@ -9,10 +9,10 @@ from torchcrate.builder.image import build
 from torchcrate.builder.image.base import selection
 from torchcrate.builder.image.engine.docker_api import connect
 from torchcrate.builder.image.lockfile import Lock, base_key
-from torchcrate.builder.image.wheels import resolution
+from torchcrate.builder.image.wheels import requirements, resolution, user_packages
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.sources import hub
-from torchcrate.builder.workflows.export import inputs_of
+from torchcrate.builder.workflows.export import inputs_of, user_packages_for
 from torchcrate.builder.workflows.image import check_image_settings
 
 
@@ -28,7 +28,7 @@ def lock(variants: Sequence[Settings]) -> Lock:
         hub.forget_revisions()
     for settings in variants:
         check_image_settings(settings)
-        folder = export_model(settings.model, new.weights).folder
+        folder = export_model(settings.model, new.weights, user_packages_for(settings, new)).folder
         if source := re.fullmatch(r"hf:(.+)@([0-9a-f]{40})", folder.info.weights.source):
             new.weights[source[1]] = source[2]
         engine = connect()
@@ -45,8 +45,11 @@ def lock(variants: Sequence[Settings]) -> Lock:
             )
         stage = build.base_stage(engine, build.render(folder, image, choice, engine), image)
         needs = build.needs_of(folder, image, stage.python)
+        if (runtime := str(needs.runtime)) not in new.runtimes:
+            new.runtimes[runtime] = resolution.resolve(needs.runtime, refresh)
         if str(needs) not in new.runtimes:
-            new.runtimes[str(needs)] = resolution.resolve(needs, refresh)
+            with requirements.blamed(settings.model.requirements):
+                new.runtimes[str(needs)] = user_packages.with_runtime(needs, new.runtimes[runtime], refresh)
     merged = Lock(old.bases | new.bases, old.runtimes | new.runtimes, old.weights | new.weights)
     merged.write(path)
     return merged

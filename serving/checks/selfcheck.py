@@ -11,7 +11,7 @@ from torchcrate.preprocessing.errors import PictureError
 from torchcrate.preprocessing.pipeline import Prepared
 from torchcrate.serving.checks import stored_answer
 from torchcrate.serving.comparison import Gap
-from torchcrate.serving.errors import FolderError, last_line
+from torchcrate.serving.errors import FolderError, HookError, last_line
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.predictor import Predictor
@@ -32,7 +32,7 @@ class Verdict:
 
 def read_proof(folder: ModelFolder) -> tuple[Prepared, Row]:
     """The preprocessed sample and the output that it should give."""
-    predictor, remedy = Predictor(folder.info), "Export the model again."
+    predictor, remedy = Predictor.of(folder), "Export the model again."
     try:
         sample = predictor.preprocess(folder.sample_file.read_bytes(), exact=True)
     except (OSError, PictureError) as error:
@@ -59,7 +59,7 @@ def check(
 
     TorchScript optimises after its first runs, so a single run would check code that never serves.
     """
-    info, predictor = folder.info, Predictor(folder.info)
+    info, predictor = folder.info, Predictor.of(folder)
     tolerance = info.tolerances[model.device]
     sizes = list(batch_sizes or [info.batch_size])
     if runs < 1 or min(sizes) < 1:
@@ -67,7 +67,7 @@ def check(
     done, worst = 0, 0.0
     try:
         sample, expected = read_proof(folder)
-    except FolderError as error:
+    except (FolderError, HookError) as error:
         return Verdict(False, None, tolerance, done, str(error))
     with model.exact():
         for size in sizes:
@@ -86,9 +86,10 @@ def check(
                 worst = max(worst, gap.error)
     try:
         stored_answer.require_same(folder, expected, sample)
-    except FolderError as error:
+        prediction = predictor.as_object(predictor.postprocess(rows[0], sample))
+    except (FolderError, HookError) as error:
         return Verdict(False, worst, tolerance, done, str(error))
-    return Verdict(True, worst, tolerance, done, prediction=predictor.postprocess(rows[0], sample))
+    return Verdict(True, worst, tolerance, done, prediction=prediction)
 
 
 def _failed(gap: Gap, where: str, tolerance: float, runs: int) -> Verdict:

@@ -74,7 +74,7 @@ class Server:
 
     async def _watch_model(self) -> None:
         while True:
-            await asyncio.sleep(self._service.batcher.check_time())
+            await asyncio.sleep(self._service.check_time())
 
     async def _drain(self, transports: Sequence[Transport], serving: asyncio.Future[list[None]]) -> None:
         """Go on listening until the end, so that probes see an unready server rather than a dead one."""

@@ -1,13 +1,16 @@
 """Holds the request queue and runs preprocessing, inference and postprocessing, for any transport."""
 
 import asyncio
+import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from torchcrate.preprocessing.errors import LimitError, PictureError
-from torchcrate.serving.errors import RequestError, ServingError
+from torchcrate.serving import logs
+from torchcrate.serving.errors import HookError, RequestError, ServingError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.predictor import Predictor
@@ -23,13 +26,14 @@ from torchcrate.serving.tasks.base import Answer, Options
 class Service:
     """Use it from the event loop only, except for `batcher`."""
 
-    def __init__(self, info: ModelInfo, config: Config, threads: int) -> None:
+    def __init__(self, info: ModelInfo, config: Config, threads: int, path: Path | None = None) -> None:
+        """`path` is the model folder, which holds any hooks."""
         self.info = info
         self.config = config
         self.threads = threads
         self.name = config.served_name or info.name
         self.digest = f"sha256:{info.weights.sha256}"
-        self.predictor = Predictor(info, config.limits)
+        self.predictor = Predictor(info, config.limits, path)
         row_bytes = memory.input_bytes(info.recipe.shape) + memory.output_bytes(info)
         self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes)
         self.metrics = Metrics(self.budget)
@@ -50,6 +54,20 @@ class Service:
         if self.draining:
             return "stopping"
         return "ready" if self.device else "starting"
+
+    def check_time(self) -> float:
+        """Fail a model or a hook that has passed the timeout. Return the seconds until another could have."""
+        timeout, longest = self.config.inference_timeout, self.pool.longest_hook()
+        if longest and longest[0] >= timeout:
+            _, name, worker = longest
+            reason = f"The {name} hook gave no answer within {timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)."
+            self.batcher.fault = self.batcher.fault or "hook hung"
+            logs.event("hook hung", logging.ERROR, reason=reason)
+            self.pool.fail(
+                worker, f"{reason} The server needs a restart.", "A hook hangs. The server needs a restart."
+            )
+            longest = None
+        return min(self.batcher.check_time(), timeout - (longest[0] if longest else 0))
 
     def check_model(self, model: str, version: str = "1") -> None:
         """Kubernetes turns `vit_b_16` into `vit-b-16`, so the separators and the case do not count."""
@@ -102,23 +120,27 @@ class Service:
             assert encode
             worker.reserve(size)
             stoppable = replace(options, check=worker.check)
-            return encode(predictor.postprocess(reserved.rows[0], prepared, stoppable))
+            return encode(predictor.postprocess(reserved.rows[0], prepared, stoppable, timed=worker.timed))
 
         try:
             async with self.budget.tensors.reserve(1) as reserved:
-                prepared = await self.pool.run(lambda worker: predictor.preprocess(picture, worker.reserve))
+                prepared = await self.pool.run(
+                    lambda worker: predictor.preprocess(picture, worker.reserve, timed=worker.timed)
+                )
                 await self._run(prepared.array[None], reserved)
                 if keep:
                     await keep(reserved.rows[0])
                 if encode is None:
                     content = b""
-                elif size := predictor.task.answer_bytes(reserved.rows[0], self.info, prepared.placement):
+                elif size := predictor.answer_bytes(reserved.rows[0], prepared):
                     content = await self.pool.run(answer)
                 else:
                     content = encode(predictor.postprocess(reserved.rows[0], prepared, options))
         except PictureError as error:
             raise RequestError(422 if isinstance(error, LimitError) else 400, str(error)) from None
         except ServingError as error:
+            if isinstance(error, HookError):
+                logs.seldom("hook failed", reason=str(error))
             raise RequestError(500, str(error)) from None
         claim.add_answer(len(content), in_place_of=len(picture))
         return content

@@ -1,11 +1,13 @@
 """Threads for decoding and other work that would hold up the event loop."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import suppress
-from typing import TypeVar
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
+from torchcrate.serving.errors import RequestError
 from torchcrate.serving.server.memory_budget import Scratch
 
 _Result = TypeVar("_Result")
@@ -18,6 +20,15 @@ class Worker:
         self._scratch = scratch
         self._held = 0
         self._abandoned = False
+        self.hook: tuple[str, float] | None = None  # the one that runs, and since when
+
+    @contextmanager
+    def timed(self, hook: str) -> Iterator[None]:
+        self.hook = hook, time.monotonic()
+        try:
+            yield
+        finally:
+            self.hook = None
 
     def reserve(self, size: int) -> None:
         """Wait until that many bytes are free, and hold them until the work ends. Call it once at most."""
@@ -44,11 +55,37 @@ class ThreadPool:
     def __init__(self, threads: int, scratch: Scratch) -> None:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="worker")
         self._scratch = scratch
+        self._waiting: dict[Worker, Future[Any]] = {}
+        self._refusal: str | None = None
+
+    def longest_hook(self) -> tuple[float, str, Worker] | None:
+        """The seconds, name and worker of the hook that has run longest."""
+        running = [(hook, worker) for worker in self._waiting if (hook := worker.hook)]
+        if not running:
+            return None
+        (name, since), worker = min(running, key=lambda item: item[0][1])
+        return time.monotonic() - since, name, worker
+
+    def fail(self, stuck: Worker, failure: str, refusal: str) -> None:
+        """A thread cannot be stopped, and the others may wait for its memory. So all work fails from now on."""
+        self._refusal = refusal
+        for worker, future in self._waiting.items():
+            worker.abandon()
+            with suppress(InvalidStateError):
+                future.set_exception(
+                    RequestError(500, failure) if worker is stuck else RequestError(503, refusal)
+                )
+        self._waiting.clear()
 
     async def run(self, work: Callable[[Worker], _Result]) -> _Result:
         """Cancelled work is dropped if it has not begun, and otherwise stops at its next `check`."""
+        if self._refusal:
+            raise RequestError(503, self._refusal)
         worker = Worker(self._scratch)
-        future = self._pool.submit(worker.do, work)
+        # Not the executor's own future, which only its thread may finish.
+        future: Future[_Result] = Future()
+        self._waiting[worker] = future
+        self._pool.submit(_complete, future, worker, work)
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
@@ -59,4 +96,16 @@ class ThreadPool:
                     await asyncio.wrap_future(future)
             raise
         finally:
+            self._waiting.pop(worker, None)
             del future  # its exception's traceback holds this frame
+
+
+def _complete(future: Future[_Result], worker: Worker, work: Callable[[Worker], _Result]) -> None:
+    with suppress(InvalidStateError):  # `fail` was first
+        try:
+            if not future.done() and future.set_running_or_notify_cancel():
+                future.set_result(worker.do(work))
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            del future  # as in `run`

@@ -1,14 +1,19 @@
 """An answer in a few words. It goes by the answer's keys, because a smoke test's result names no task."""
 
+import json
 import math
 from typing import Any
 
 _SHOWN = 3
+_CHARACTERS = 100
 
 
 def describe(answer: dict[str, Any] | None) -> str:
     """The best few classes or detections, a segmenter's largest classes, or else the answer's size."""
     answer = answer or {}
+    if answer.keys() == {"result"}:  # a postprocess hook's
+        text = json.dumps(answer["result"], ensure_ascii=False)
+        return text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}..."
     for items in answer.values():
         if isinstance(items, list) and items and isinstance(items[0], dict) and "index" in items[0]:
             return ", ".join(

@@ -10,7 +10,7 @@ from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.serving import tasks
-from torchcrate.serving.folder import ModelFolder, ModelInfo
+from torchcrate.serving.folder import ModelInfo
 
 if TYPE_CHECKING:
     from torchcrate.builder.export.accuracy.base import Metric
@@ -31,7 +31,7 @@ def gate(export: Export, settings: GateSettings) -> dict[str, Any] | None:
         return None
     name, kind = _metric_of(export.folder.info)
     metric, minimum = kind(root, export.folder.info), settings.min_accuracy
-    found = {"metric": name, **_measured(export.folder, metric), "minimum": minimum}
+    found = {"metric": name, **_measured(export, metric), "minimum": minimum}
     progress.note("Accuracy: %s\n%s", describe(found), _table(found["classes"], metric))
     if minimum is not None and not found["accuracy"] >= minimum:
         raise StepError(
@@ -44,9 +44,14 @@ def gate(export: Export, settings: GateSettings) -> dict[str, Any] | None:
 
 def describe(accuracy: dict[str, Any]) -> str:
     """The gate's result in a few words. A report of version 0.1.0 names no metric, and has `correct`."""
+    stage = {"included": " after postprocess", "left out": " before postprocess"}.get(
+        accuracy.get("postprocess", ""), ""
+    )
+    if (before := accuracy.get("before_postprocess")) is not None:
+        stage += f", and {before:.1%} before it"
     if accuracy.get("correct") is not None:
-        return f"{accuracy['accuracy']:.1%} ({accuracy['correct']} of {accuracy['total']})"
-    return f"{accuracy['accuracy']:.1%} ({accuracy['metric']} on {accuracy['total']} pictures)"
+        return f"{accuracy['accuracy']:.1%} ({accuracy['correct']} of {accuracy['total']}){stage}"
+    return f"{accuracy['accuracy']:.1%} ({accuracy['metric']} on {accuracy['total']} pictures){stage}"
 
 
 def _metric_of(info: ModelInfo) -> tuple[str, type["Metric"]]:
@@ -65,7 +70,8 @@ def _metric_of(info: ModelInfo) -> tuple[str, type["Metric"]]:
     return name, kind
 
 
-def _measured(folder: ModelFolder, metric: "Metric") -> dict[str, Any]:
+def _measured(export: Export, metric: "Metric") -> dict[str, Any]:
+    folder = export.folder
     # The export's place in the cache stands for the preprocessing code too.
     key = cache.key_of(
         __version__,
@@ -74,13 +80,22 @@ def _measured(folder: ModelFolder, metric: "Metric") -> dict[str, Any]:
         [cache.file_sha256(file) for file in (folder.model_file, *metric.pictures)],
         metric.truth(),
     )
-    if (measured := cache.recall("accuracy", key)) is None:
+    # Hooks can consult anything, so they are measured on every run.
+    if folder.info.hooks or (measured := cache.recall("accuracy", key)) is None:
         with progress.step(f"Measuring the accuracy on {len(metric.pictures)} pictures"):
-            measured = worker.call(f"{__name__}.run:measure", folder.path, metric)
+            measured = worker.call(
+                f"{__name__}.run:measure", folder.path, metric, **export.packages.environment
+            )
         cache.remember("accuracy", key, measured)
     if measured["warning"]:
         at, warning = measured["warning"]
         progress.warn("VALIDATE: %s: %s", metric.pictures[at], warning)
+    if (at := measured["result"].pop("unread", None)) is not None:
+        progress.warn(
+            "VALIDATE: the accuracy is that of the answer before postprocess. The hook ran on every picture, "
+            "but its result for %s is not in the form of the task's answer, so what it decides is not measured.",
+            metric.pictures[at],
+        )
     return {"correct": None, **measured["result"], "total": len(metric.pictures)}
 
 

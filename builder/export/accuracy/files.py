@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError
+from torchcrate.preprocessing import formats
 
 JPEG = b"\xff\xd8"
 # HEIC is listed so that it is refused by name rather than passed over.
@@ -101,6 +102,12 @@ def require_same_frame(
 
 
 def _orientation(file: Path) -> int:
+    with file.open("rb") as opened:
+        if formats.heic_decoder(opened.read(1024)):
+            raise InputError(
+                f"VALIDATE: {file} is HEIC, and tools differ in how they turn that before it is labelled.",
+                "Save the picture as a JPEG, as it was labelled.",
+            )
     try:
         with Image.open(file) as picture:
             return int(picture.getexif().get(ExifTags.Base.Orientation, 1))

@@ -47,6 +47,10 @@ class Interpreter:
         ]
         return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
 
+    def for_uv(self) -> tuple[str, str]:
+        platform = f"{MACHINES[self.platform]}-manylinux_2_{GLIBC_MINOR}"
+        return f"--python-version={self.python}", f"--python-platform={platform}"
+
     def preference(self, wheel_file: str) -> int | None:
         """Lower is better; None if the wheel does not fit."""
         fitting = parse_wheel_filename(wheel_file)[3] & self._ranks.keys()
@@ -140,8 +144,7 @@ def offers(
             # For a pylock, uv would hash gigabytes of local wheels.
             *([] if indexes.only_folders else ["--format=pylock.toml"]),
             *(f"--directory={scratch}", "--constraints=pins.txt", "--overrides=without.txt"),
-            *(f"--python={sys.executable}", f"--python-version={target.python}"),
-            f"--python-platform={MACHINES[target.platform]}-manylinux_2_{GLIBC_MINOR}",
+            *(f"--python={sys.executable}", *target.for_uv()),
             *([] if dependencies else ["--no-deps"]),
             *arguments,
         ]

@@ -5,7 +5,7 @@ import sys
 import zipfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -21,7 +21,7 @@ from torchcrate.builder.installed import version_of
 
 TORCH_PACKAGES = ("torch", "torchvision")
 # What torch asks for and runs a saved model without, unless the model folder says otherwise.
-_OPTIONAL = ("triton", "setuptools", "sympy", "networkx", "jinja2", "fsspec")
+OPTIONAL = ("triton", "setuptools", "sympy", "networkx", "jinja2", "fsspec")
 _TORCH_DOWNLOAD_BYTES = 3_200_000_000
 
 
@@ -32,10 +32,21 @@ class Needs:
     indexes: Indexes
     # Resolved too, but no part of the lock file's key: a lock file that lacks them still holds.
     extras: tuple[str, ...] = ()
+    requirements: tuple[str, ...] = ()  # the user's, which `user_packages` resolves
+    exported_with: dict[str, str] = field(default_factory=dict)  # their versions
+
+    @property
+    def runtime(self) -> "Needs":
+        return replace(self, requirements=(), exported_with={})
 
     def __str__(self) -> str:
         variant = f" {self.indexes.variant}" if self.indexes.variant else ""
-        return f"{self.target.platform} python{self.target.python}{variant}: {' '.join(self.packages)}"
+        runtime = f"{self.target.platform} python{self.target.python}{variant}: {' '.join(self.packages)}"
+        return runtime + key_ending(self.requirements)
+
+
+def key_ending(requirements: Sequence[str]) -> str:
+    return "".join(f" + {requirement}" for requirement in requirements)
 
 
 def installed_version(package: str) -> str | None:
@@ -50,18 +61,24 @@ def path_of(wheel: Wheel | Offer) -> Path:
 def resolve(needs: Needs, refresh: bool = False) -> tuple[Wheel, ...]:
     """The same answer each time, until the installed versions change or `refresh` is asked for."""
     needs = replace(needs, packages=tuple(sorted({*needs.packages, *needs.extras})))
-    key = cache.key_of(str(needs), [installed_version(package) for package in needs.packages], _OPTIONAL)
+    key = cache.key_of(str(needs), [installed_version(package) for package in needs.packages], OPTIONAL)
     with cache.locked("wheels"):
         if not refresh and (known := cache.recall("resolutions", key)):
             return tuple(Wheel(**wheel) for wheel in known)
         with progress.step("Resolving the image's wheels"):
-            best = {offer.name: offer for offer in reversed(_resolve(needs, refresh))}
-        chosen = [best[name] for name in sorted(best)]
-        _download([offer for offer in chosen if not _is_here(offer)], needs)
-        hashes = progress.in_parallel(partial(cache.file_sha256, path_of(offer)) for offer in chosen)
-        wheels = tuple(Wheel(o.name, o.version, o.file, h) for o, h in zip(chosen, hashes, strict=True))
+            found = _resolve(needs, refresh)
+        wheels = held(found, needs)
         cache.remember("resolutions", key, [asdict(wheel) for wheel in wheels])
     return wheels
+
+
+def held(found: Sequence[Offer], needs: Needs) -> tuple[Wheel, ...]:
+    """The first offer of each package, downloaded. Call it under the lock "wheels"."""
+    best = {offer.name: offer for offer in reversed(found)}
+    chosen = [best[name] for name in sorted(best)]
+    _download([offer for offer in chosen if not _is_here(offer)], needs)
+    hashes = progress.in_parallel(partial(cache.file_sha256, path_of(offer)) for offer in chosen)
+    return tuple(Wheel(o.name, o.version, o.file, h) for o, h in zip(chosen, hashes, strict=True))
 
 
 def fetch(wheels: Iterable[Wheel], needs: Needs) -> None:
@@ -95,7 +112,7 @@ def _resolve(needs: Needs, refresh: bool) -> list[Offer]:
         else name
         for name in needs.packages
     ]
-    without = [name for name in _OPTIONAL if name not in needs.packages]
+    without = [name for name in OPTIONAL if name not in needs.packages]
     # The versions that exported and verified the model are the best ones to serve it.
     installed = {
         canonicalize_name(found.name): found.version for found in metadata.distributions() if found.name

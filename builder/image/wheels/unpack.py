@@ -22,14 +22,17 @@ _UNUSED = re.compile(
       | [^/]*\.data/(?!purelib/|platlib/).*""",
     re.VERBOSE,
 )
+# Of the user's packages, anything else may be in use: scikit-image reads its .pyi files as it is imported.
+_NOT_IMPORTED = re.compile(r".*\.pyc|[^/]*\.data/(?!purelib/|platlib/).*")
 _REMEDY = "Delete it and run with REFRESH=1 (--refresh)."
 
 
-def wheel_files(wheel: Path) -> list[tar.File]:
+def wheel_files(wheel: Path, whole: bool = False) -> list[tar.File]:
     """Paths are relative to the folder on `sys.path`. RECORD lists what was kept."""
+    unused = _NOT_IMPORTED if whole else _UNUSED
     try:
         opened = zipfile.ZipFile(wheel)  # stays open for as long as one of the files is referred to
-        kept = {m.filename: m for m in opened.infolist() if not (m.is_dir() or _UNUSED.fullmatch(m.filename))}
+        kept = {m.filename: m for m in opened.infolist() if not (m.is_dir() or unused.fullmatch(m.filename))}
         record = next(name for name in kept if re.fullmatch(r"[^/]*\.dist-info/RECORD", name))
         rows = list(csv.reader(opened.read(record).decode().splitlines()))
     except (zipfile.BadZipFile, StopIteration) as error:
