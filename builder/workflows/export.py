@@ -53,7 +53,7 @@ def ungated_export(settings: Settings) -> Export:
 
 
 def user_packages_for(settings: Settings, lock: Lock) -> Packages:
-    """REQUIREMENTS, ready for the workers. The lock's versions come first, since the image will have those."""
+    """REQUIREMENTS, ready for the workers. The lock's versions come first, as the image will have those."""
     listed, image = requirements.read(settings.model.requirements), settings.image
     pinned = lock.user_versions(listed, image.base.python_version) if listed else {}
     with requirements.blamed(settings.model.requirements):

@@ -67,7 +67,7 @@ class ThreadPool:
         return time.monotonic() - since, name, worker
 
     def fail(self, stuck: Worker, failure: str, refusal: str) -> None:
-        """A thread cannot be stopped, and the others may wait for its memory. So all work fails from now on."""
+        """A thread cannot be stopped, and the others may wait for its memory. So all work fails."""
         self._refusal = refusal
         for worker, future in self._waiting.items():
             worker.abandon()

@@ -13,9 +13,10 @@ pytestmark = [pytest.mark.engine, pytest.mark.slow]
 # The container's own server, asked from inside it. The placeholder is compared with the package's own.
 ASK = """serve 2>/dev/null & python3 - <<'END'
 import json, time, urllib.request, blurhash, numpy, PIL.Image
+picture = open("/model/sample.png", "rb").read()
 for _ in range(1200):
     try:
-        answer = json.load(urllib.request.urlopen("http://127.0.0.1:8080/predict", open("/model/sample.png", "rb").read()))
+        answer = json.load(urllib.request.urlopen("http://127.0.0.1:8080/predict", picture))
         break
     except OSError:
         time.sleep(0.1)

@@ -93,7 +93,7 @@ def _measured(export: Export, metric: "Metric") -> dict[str, Any]:
     if (at := measured["result"].pop("unread", None)) is not None:
         progress.warn(
             "VALIDATE: the accuracy is that of the answer before postprocess. The hook ran on every picture, "
-            "but its result for %s is not in the form of the task's answer, so what it decides is not measured.",
+            "but its result for %s lacks the form of the task's answer, so its decisions are not measured.",
             metric.pictures[at],
         )
     return {"correct": None, **measured["result"], "total": len(metric.pictures)}

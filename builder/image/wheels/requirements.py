@@ -59,8 +59,8 @@ def blamed(path: Path | None) -> Iterator[None]:
         shown = "".join(f"\n  {place}: {text}" for text, place in named)
         raise StepError(
             f"{error.problem}{shown}",
-            "Check the names, and loosen the versions. Each package needs a wheel on the index (PACKAGE_INDEX) "
-            "for the image's Python and platform, and must suit the runtime's packages.",
+            "Check the names, and loosen the versions. Each package needs a wheel on the index "
+            "(PACKAGE_INDEX) for the image's Python and platform, and must suit the runtime's packages.",
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""The packages of REQUIREMENTS: resolved with the image's runtime, and installed in the cache for this machine."""
+"""The packages of REQUIREMENTS: resolved with the image's runtime, and installed in the cache."""
 
 import re
 import sys
