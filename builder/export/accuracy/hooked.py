@@ -1,12 +1,14 @@
 """The accuracy gate for a model with hooks, which may move the picture and reshape the answer."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export.accuracy.base import Metric, Result
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.predictor import Hooked, Predictor
+from torchcrate.serving.tasks.base import Options
 
 _KEEP_FORM = (
     "Let postprocess keep the form of the task's answer, with `size` and positions in the client's picture"
@@ -31,6 +33,8 @@ class Measurement:
             self._before.add(at, answer)
         if not self._predictor.reshapes:
             return
+        # A hook may choose among the classes that a client gets by default.
+        options = replace(options, top_k=max(options.top_k, Options.top_k))
         result = self._predictor.postprocess(row, prepared, options)  # also if unread: it must not fail
         try:
             if self._after and "size" in answer and result["size"] != size:
