@@ -70,6 +70,10 @@ def predict_command(
     from torchcrate.serving.tasks.base import Options
 
     folder = ModelFolder.open(path)
+    if folder.info.requirements:
+        from torchcrate.builder.image.wheels import user_packages
+
+        user_packages.activate(folder.info)
     has_folders = any(picture.is_dir() for picture in pictures)
     alone = len(pictures) == 1 and not has_folders
     try:

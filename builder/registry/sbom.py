@@ -78,6 +78,7 @@ def _model(folder: ModelFolder) -> Component:
             precision=info.precision,
             weights_source=info.weights.source,
             weights_sha256=info.weights.sha256,
+            hooks_sha256=info.hooks.sha256 if info.hooks else None,
         ),
     }
 
