@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from tests.preprocessing.pictures import cat, plain, saved
 from tests.serving import folders
-from tests.serving.browser import choose, drop
+from tests.serving.browser import PHONE, choose, drop
 from tests.serving.process import started, until
 
 pytestmark = pytest.mark.slow
@@ -155,10 +155,11 @@ def test_the_copied_curl_line_runs(page, server, tmp_path):
     run_curl(line, tmp_path)
 
 
+@pytest.mark.parametrize("page", [PHONE], indirect=True)
 def test_the_page_asks_for_the_token(page, guarded):
     response = page.goto(guarded.url)
     assert response.status == 401 and folders.NAME not in response.text()
-    expect(page.locator("form")).to_be_visible()
+    expect(page.get_by_role("button", name="Continue")).to_be_in_viewport(ratio=0.99)
     expect(page.locator("form")).to_contain_text("TORCHCRATE_TOKEN")
     expect(page.get_by_role("alert")).to_be_hidden()
     sign_in(page, "wrong")

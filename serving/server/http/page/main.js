@@ -77,13 +77,11 @@ function take(files) {
 }
 
 function showCurl(needsToken) {
-  const address = `'${`${ROOT}predict`.replaceAll("'", "%27")}'`;
+  const address = `'${`${ROOT}predict`.replaceAll("'", "'\\''")}'`;
   const header = needsToken ? ["-H 'Authorization: Bearer TOKEN'"] : [];
   $("curl").textContent = ["curl --data-binary @picture.jpg", ...header, address].join(" \\\n  ");
   $("curl-token").hidden = !needsToken;
 }
-
-let described = false;
 
 // Reads the model's name, and so finds out whether the token is needed, and right.
 async function describe() {

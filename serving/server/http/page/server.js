@@ -13,6 +13,8 @@ const timedOut = seconds => new Error(`Timed out: the server gave no answer in $
   "It may be paused or overloaded. Check its log, then try again.");
 
 let token = null;
+// False until the model's name is known, and after an outage, since another model may take the address.
+let described = false;
 // Aborted when the server falls silent, which ends every request that waits for it.
 let silence = new AbortController();
 
@@ -71,6 +73,7 @@ async function readHealth() {
     else if (typeof status === "string") showHealth(`Not ready: ${status}`, status === "starting" ? "" : "bad");
     else showHealth("Not reachable", "bad");
   } catch (error) {
+    described = false;
     if (error.message === UNREACHABLE) return showHealth("Not reachable", "bad");
     showHealth("Not answering", "bad");
     silence.abort(error);
