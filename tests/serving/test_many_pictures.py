@@ -1,6 +1,7 @@
 """`predict` on folders: the builder's command in process, and the image's as a process."""
 
 import base64
+import hashlib
 import os
 import random
 import subprocess
@@ -18,7 +19,7 @@ from tests.serving import folders
 from torchcrate.builder.cli.predict import predict_command
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.serving.checks.startup import SelfCheckError
-from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.folder import HooksFile, ModelFolder
 from torchcrate.serving.predict import files
 from torchcrate.serving.predict.job import Job
 from torchcrate.serving.predict.shard import WHOLE, Shard
@@ -218,3 +219,20 @@ def test_a_gpu_image_does_not_fall_back_to_the_cpu(tmp_path):
     model = folders.classifier(tmp_path / "model", device="gpu")
     lines, done = in_image(model, pictures(tmp_path / "top", 1), CUDA_VISIBLE_DEVICES="")
     assert (lines, done.returncode) == ([], 1) and "No GPU can be used" in done.stderr
+
+
+HOOKS = b"""
+def postprocess(answer, outputs, picture):
+    print("chatter")
+    return [picture.width, 12 // (picture.width - 5)]
+"""
+
+
+def test_a_hook_may_print_and_fails_only_its_own_file(tmp_path):
+    hooks = HooksFile(name="hooks.py", sha256=hashlib.sha256(HOOKS).hexdigest(), functions=("postprocess",))
+    model = write(folders.classifier(tmp_path / "model", hooks=hooks), {"hooks.py": HOOKS})
+    top = write(tmp_path / "top", {f"{side}.png": saved(Image.new("RGB", (side, 4))) for side in (4, 5, 6)})
+    (first, failed, last), result = predict(model, top)
+    assert (first["result"], last["result"]) == ([4, -12], [6, 12])
+    assert "hooks.py:4" in failed["error"] and isinstance(result.exception, StepError)
+    assert predict(model, top / "6.png")[0] == [[6, 12]]
