@@ -55,7 +55,8 @@ fi
 if [ ! .venv/clients/.installed -nt requirements-clients.lock ]; then
     echo "Installing KServe's and Triton's clients into .venv/clients."
     quietly .venv/bin/python -m venv --clear .venv/clients
-    quietly .venv/clients/bin/python -m pip install --no-deps --require-hashes -r requirements-clients.lock ||
+    quietly .venv/clients/bin/python -m pip install --no-compile --no-deps --require-hashes \
+        -r requirements-clients.lock ||
         fail "The clients could not be installed." "Check the network and pip's index, then run the command again."
     touch .venv/clients/.installed
 fi
