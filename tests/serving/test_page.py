@@ -85,8 +85,8 @@ def test_each_dropped_picture_gets_its_own_answer(page, server):
 
 def test_pictures_past_the_limit_are_mentioned(page, server):
     page.goto(server.url)
-    assert len(drop(page, {str(number): plain("red", (2, 2)) for number in range(52)})) == 50
-    expect(page.get_by_role("alert")).to_contain_text("first 50 of the 52")
+    assert len(drop(page, {str(number): b"x" for number in range(52)})) == 50
+    expect(page.locator("#left-out")).to_contain_text("first 50 of the 52")
 
 
 def test_a_picture_that_the_browser_cannot_draw_gets_its_answer_and_labels_stay_text(page, server):

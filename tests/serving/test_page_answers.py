@@ -38,7 +38,7 @@ from PIL import ImageOps
 
 def postprocess(answer, outputs, picture):
     red = picture.getpixel((0, 0))[0]
-    return ImageOps.invert(picture) if red == 255 else {RESULTS!r}[red]
+    return ImageOps.invert(picture) if red >= {len(RESULTS)} else {RESULTS!r}[red]
 """
 
 
