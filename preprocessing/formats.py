@@ -83,8 +83,8 @@ def why_unopened(data: bytes) -> str:
         return f"The {name} picture is damaged, or of a variant that cannot be read."
     if (name := _match(_OTHERS, data)) == _HEIC:
         return (
-            f"This is {name}, which is not a supported picture format without a decoder. Send a JPEG, "
-            "or build the model with a REQUIREMENTS file that lists pi-heif."
+            f"This is {name}, which is not a supported picture format without a decoder. {ADVICE} "
+            "Or build the model with a REQUIREMENTS file that lists pi-heif."
         )
     if name:
         return f"This is {name}, which is not a supported picture format. {ADVICE}"

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.image.conftest import discard, engine  # noqa: F401
-from tests.image.support import SMALL, cache_with, shell
+from tests.image.support import cache_with, shell
 from tests.support import REPOSITORY, torchcrate, torchcrate_json
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -28,8 +28,9 @@ END
 
 def test_the_example_answers_from_a_reproducible_image(engine, discard, tmp_path):  # noqa: F811
     work = shutil.copytree(REPOSITORY / "examples" / "hooks", tmp_path / "work")
-    words = (*SMALL, "--model-args", '{"num_classes": 1000}', "--hooks", "hooks.py")
-    words += ("--requirements", "requirements.txt")
+    # A model that is not the user's code, so that the cache holds its export.
+    words = ("--model", "squeezenet1_1", "--weights", "none", "--image-size", "64", "--format", "onnx")
+    words += ("--device", "cpu", "--hooks", "hooks.py", "--requirements", "requirements.txt")
 
     def build(**options):
         built = torchcrate_json("image", *words, "--tag", "test-hooks", cwd=work, **options)

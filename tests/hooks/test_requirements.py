@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.builder.test_wheels import index  # noqa: F401
+from tests.builder.test_wheels import index, make_wheel  # noqa: F401
 from tests.serving.process import started
 from tests.support import CAT, REPOSITORY, TORCHCRATE
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.image.lockfile import Lock
-from torchcrate.builder.image.wheels import requirements, resolution, user_packages
+from torchcrate.builder.image.wheels import requirements, resolution, unpack, user_packages
+from torchcrate.preprocessing.decode import decode
+from torchcrate.preprocessing.errors import PictureError
 
 HEIC = REPOSITORY / "tests" / "fixtures" / "turned-cat.heic"
 
@@ -46,6 +48,16 @@ def test_a_line_that_cannot_be_locked_is_refused_by_its_number(tmp_path, line, w
     with pytest.raises(InputError, match=rf"(?s)requirements\.txt:2 .*{words}") as refusal:
         requirements.read(file)
     assert "secret" not in str(refusal.value)
+
+
+def test_a_users_wheel_keeps_the_files_that_a_runtimes_does_without(tmp_path):
+    wheel = make_wheel(tmp_path, "lazy", "1", files={"lazy/__init__.pyi": b""})
+    assert "lazy/__init__.pyi" in [file.path for file in unpack.wheel_files(wheel, whole=True)]
+
+
+def test_the_refusal_of_heic_names_the_remedy():
+    with pytest.raises(PictureError, match="REQUIREMENTS file that lists pi-heif"):
+        decode(HEIC.read_bytes())
 
 
 @pytest.mark.slow
