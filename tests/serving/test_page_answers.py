@@ -110,6 +110,7 @@ def test_labels_stay_inside_the_picture_apart_and_at_their_boxes(page, hooked):
     for tag, box in zip(tags, boxes, strict=True):
         assert all(tag[:2] >= frame[:2] - 0.5) and all(tag[2:] <= frame[2:] + 0.5)
         assert tag[3] - tag[1] >= 16 and overlap(tag, box) >= -1
+    assert all(overlap(tag, box) <= 1 for tag, box in zip(tags, boxes[: len(CORNERS)], strict=False))
     assert len(tags) == len(CROWD) and all(overlap(*pair) <= 0 for pair in itertools.combinations(tags, 2))
 
 

@@ -34,12 +34,13 @@ function placeLabels(items, frame) {
   const isFree = a => taken.every(b => a.x >= b.x + b.w || b.x >= a.x + a.w || a.y >= b.y + b.h || b.y >= a.y + a.h);
   items.forEach(({ tag, shares: [left, top, right, bottom] }, index) => {
     const [w, h] = [Math.ceil(sizes[index].width), Math.ceil(sizes[index].height)];
+    const at = (x, y) => ({ x: within(x, width - w), y: within(y, height - h), w, h });
     const places = [];
     const [first, last] = [top, bottom].map(share => Math.round(within(share * height, height)));
+    // At the top edge, a label inside a low box would hide it.
+    if (first < h && last - first < 2 * h) places.push(at(left * width, last));
     for (let y = first - h; y <= last; y += LABEL_STEP) {
-      for (const x of [left * width, right * width - w]) {
-        places.push({ x: within(x, width - w), y: within(y, height - h), w, h });
-      }
+      places.push(at(left * width, y), at(right * width - w, y));
     }
     const place = places.find(isFree);
     if (place) taken.push(place);
