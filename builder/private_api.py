@@ -64,6 +64,11 @@ def script_attributes(module: Any) -> Iterator[tuple[str, Any]]:
             yield name, module._c.getattr(name)
 
 
+def method_graphs(module: Any) -> list[Any]:
+    """Nothing public lists a TorchScript module's methods, and a trace makes one for each call of a layer."""
+    return [module._c._get_method(name).graph for name in module._c._method_names()]
+
+
 def exported_dtype(code: Any) -> torch.dtype:
     """For a type's number in a .pt2 file, which the public loader would unpickle."""
     from torch._export.serde.serialize import deserialize_scalar_type

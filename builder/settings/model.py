@@ -38,8 +38,8 @@ def _on_pixel_scale(values: tuple[float, float, float], others: ValidationInfo) 
         raise ValueError("Pixels run from 0 to 1, or to 255 with PIXEL_SCALE=255. Give MEAN on that scale.")
     if largest > 1 and others.data.get("pixel_scale", 255) != 255:  # it is absent if it was refused itself
         raise ValueError(
-            "Pixels run from 0 to 1 here. If yours run to 255, add PIXEL_SCALE=255 and give STD on that scale "
-            "too (STD=1 if training did not divide). If training read pictures as BGR, add CHANNELS=bgr."
+            "Pixels run from 0 to 1 here. If yours run to 255, add PIXEL_SCALE=255 and give STD on that "
+            "scale too (STD=1 if training did not divide). For BGR pictures, add CHANNELS=bgr."
         )
     return values
 

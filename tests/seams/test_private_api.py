@@ -181,6 +181,14 @@ def test_a_loaded_script_shows_its_type_and_attributes():
         loaded = torch.jit.load(io.BytesIO(torch.jit.script(Counter()).save_to_buffer()))
     assert private_api.script_type(loaded).qualified_name().endswith(".Counter")
     assert dict(private_api.script_attributes(loaded))["calls"] == 7
+    assert [str(graph) for graph in private_api.method_graphs(loaded)] == [str(loaded.graph)]
+
+
+def test_a_module_keeps_its_hooks_in_their_registries():
+    module = nn.Identity()
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(repr)
+    assert [list(vars(module)[name].values()) for name in private_api.HOOKS] == [[print], [repr]]
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from torchcrate.builder.sources.from_transformers import architectures, library,
 from torchcrate.builder.sources.from_transformers.files import Files
 from torchcrate.builder.sources.from_transformers.recipes import recipe_of
 from torchcrate.builder.sources.recipes import overridden
-from torchcrate.preprocessing.recipe import Recipe
+from torchcrate.serving import tasks
 
 _LIBRARIES: dict[str, type[library.Transformers]] = {
     "classification": library.Classifier,
@@ -46,19 +46,13 @@ def draft(found: Files, settings: ModelSettings) -> Draft:
     model = _model(found, settings)
     if recipe.short_side:
         padding.check(model, overridden(recipe, settings), found.title)
-    has_classes = task not in ("embedding", "image", "raw")
+    has_classes = tasks.named(task).has_classes
     labels = _labels(model.config, found.title) if has_classes else None
-    if task == "segmentation" and model.config.num_labels == 1:
-        raise InputError(
-            f"{found.title} has one class, so transformers gives every pixel that class.",
-            "Write a function that returns the model, use MODEL=file.py:factory, and set the recipe.",
-        )
-    if task == "segmentation" and getattr(processor, "do_reduce_labels", False):
-        notes.append(
-            "The processor has do_reduce_labels: class 0 is 1 in the masks that the model learned from."
-        )
+    judge = _LIBRARIES[task](processor, model, recipe)
+    if isinstance(judge, library.Segmenter):
+        notes += _segmenter_notes(model, processor, found.title)
     return Draft(
-        _wrapped(model, architecture, task, recipe),
+        _wrapped(judge, architecture),
         found.source,
         found.licence,
         task=task,
@@ -66,7 +60,7 @@ def draft(found: Files, settings: ModelSettings) -> Draft:
         is_certain=True,
         labels=labels,
         classes=model.config.num_labels if has_classes else None,
-        library=_LIBRARIES[task](processor, model, recipe),
+        library=judge,
         notes=notes,
     )
 
@@ -131,13 +125,25 @@ def _labels(config: Any, title: str) -> tuple[str, ...] | None:
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
 
-def _wrapped(model: Any, architecture: str, task: str, recipe: Recipe) -> nn.Module:
-    if task == "detection":
-        kind = padding.PaddedDetections if recipe.short_side else wrappers.Detections
-        return kind(model, by_sigmoid=architecture in architectures.SIGMOID_DETECTORS)
-    if task == "embedding":
-        return wrappers.Embedding(model)
-    return wrappers.OneOutput(model, "predicted_depth" if task == "image" else "logits")
+def _segmenter_notes(model: Any, processor: Any, title: str) -> list[str]:
+    if model.config.num_labels == 1:
+        raise InputError(
+            f"{title} has one class, so transformers gives every pixel that class.",
+            "Write a function that returns the model, use MODEL=file.py:factory, and set the recipe.",
+        )
+    if getattr(processor, "do_reduce_labels", False):
+        return ["The processor has do_reduce_labels: class 0 is 1 in the masks that the model learned from."]
+    return []
+
+
+def _wrapped(judge: library.Transformers, architecture: str) -> nn.Module:
+    """The module to export, whose outputs are those of `judge.row`."""
+    if isinstance(judge, library.Detector):
+        kind = padding.PaddedDetections if judge.recipe.short_side else wrappers.Detections
+        return kind(judge.model, by_sigmoid=architecture in architectures.SIGMOID_DETECTORS)
+    if isinstance(judge, library.Embedder):
+        return wrappers.Embedding(judge.model)
+    return wrappers.OneOutput(judge.model, judge.output)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """transformers' own processor, model and postprocessing."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ class Run:
 class Transformers:
     """Subclasses add a task's `row` and `postprocess`."""
 
+    output: ClassVar[str] = "logits"
     processor: Any
     model: Any
     recipe: Recipe  # only for the size to pad to
@@ -57,7 +58,7 @@ class Transformers:
         )
 
     def row(self, outputs: Run) -> Row:
-        return {"logits": outputs.outputs.logits[0].numpy()}
+        return {self.output: outputs.outputs[self.output][0].numpy()}
 
     def postprocess(self, outputs: Run, picture: Image.Image) -> Answer:
         return {"outputs": {name: values.tolist() for name, values in self.row(outputs).items()}}
@@ -117,8 +118,7 @@ class Segmenter(Transformers):
 
 
 class DepthEstimator(Transformers):
-    def row(self, outputs: Run) -> Row:
-        return {"predicted_depth": outputs.outputs.predicted_depth[0].numpy()}
+    output = "predicted_depth"
 
     def postprocess(self, outputs: Run, picture: Image.Image) -> Answer:
         sizes = [(picture.height, picture.width)]

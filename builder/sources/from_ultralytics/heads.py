@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcrate.builder import private_api
 from torchcrate.serving.tasks.detection_nms import MAX_DETECTIONS
 
 SMALLEST_SCORE = 1e-7
@@ -97,8 +98,7 @@ class ExportedDetections(nn.Module):
 
 def follow_the_input(traced: torch.jit.ScriptModule) -> None:
     """A trace names the device that it was made on. Each method is made to take its input's instead."""
-    parts: list[Any] = list(traced.modules())
-    for graph in (part._c._get_method(name).graph for part in parts for name in part._c._method_names()):
+    for graph in (graph for part in traced.modules() for graph in private_api.method_graphs(part)):
         tensor = next((value for value in graph.inputs() if value.type().kind() == "TensorType"), None)
         for node in graph.findAllNodes("prim::Constant"):
             if tensor is not None and node.output().type().kind() == "DeviceObjType":
