@@ -1,5 +1,6 @@
 """The packages of REQUIREMENTS: resolved with the image's runtime, and installed in the cache."""
 
+import os
 import re
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from torchcrate.builder.image.wheels.requirements import UnresolvedError, name_o
 from torchcrate.builder.image.wheels.resolution import OPTIONAL, TORCH_PACKAGES, Needs
 from torchcrate.serving.folder import INFO_FILE, ModelInfo
 
+_KIND = "packages"
 _SERVER_PACKAGES = Path(resolution.__file__).parents[3] / "serving" / "requirements.txt"
 
 
@@ -83,15 +85,21 @@ def for_this_machine(
                 command, env=variables, problem="Cannot install REQUIREMENTS", remedy="Check the network."
             )
 
-    path = cache.entry("packages", cache.key_of(machine, missing), install) if missing else None
+    path = cache.entry(_KIND, cache.key_of(machine, missing), install) if missing else None
     return Packages(requirements, versions, path)
 
 
 def activate(info: ModelInfo) -> None:
-    """For a command that runs a model folder in its own process."""
+    """For a command that runs a model folder in its own process. It starts again, with the packages first.
+
+    They may replace some that it has imported already, such as NumPy.
+    """
+    ours = (cache.root() / _KIND).resolve()
+    if any(Path(entry).parent.resolve() == ours for entry in sys.path):
+        return
     requirements = tuple(spelled(text, INFO_FILE) for text in info.requirements)
-    if path := for_this_machine(requirements, Indexes(), exported_with(info)).path:
-        sys.path.insert(0, str(path))
+    if environment := for_this_machine(requirements, Indexes(), exported_with(info)).environment:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | environment)
 
 
 def exported_with(info: ModelInfo) -> dict[str, str]:
