@@ -115,14 +115,12 @@ def _intact(path: Path) -> bool:
         return False
 
 
-def entry(
-    kind: str, key: str, fill: Callable[[Path], None], *, current: Callable[[Path], bool] | None = None
-) -> Path:
-    """The folder for `key`. If it is missing, damaged or not `current`, `fill` writes it anew first."""
+def entry(kind: str, key: str, fill: Callable[[Path], None], *, refresh: bool = False) -> Path:
+    """The folder for `key`. If it is missing or damaged, or on `refresh`, `fill` writes it anew first."""
     path = folder(kind) / key
     with locked(f"{kind}-{key}"):
         if _intact(path):
-            if current is None or current(path):
+            if not refresh:
                 return path
         elif path.exists():
             progress.warn("The cache entry %s is damaged; making it again.", path)

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import click
+from click.shell_completion import shell_complete
 
 from torchcrate import __version__
 from torchcrate.builder.cli import console
@@ -22,18 +23,17 @@ _COMMANDS = {
     "measure": ("bench", "tune"),
     "doctor": ("doctor",),
     "clean": ("clean",),
-    "completion": ("completion",),
 }
 _MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return [*_MODULES, *self.commands]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
-            return None
+            return self.commands.get(cmd_name)
         module = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
@@ -45,6 +45,13 @@ class _LazyGroup(click.Group):
 @click.version_option(__version__)
 def cli() -> None:
     """Turn a PyTorch vision model into a verified CUDA image, ready for Kubernetes."""
+
+
+@cli.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a script for tab completion: eval "$(torchcrate completion bash)"."""
+    shell_complete(cli, {}, "torchcrate", "_TORCHCRATE_COMPLETE", f"{shell}_source")
 
 
 def main() -> None:

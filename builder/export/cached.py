@@ -34,9 +34,7 @@ def export_model(settings: ModelSettings, revisions: Mapping[str, str] = {}) -> 
     A model that the user's code makes is exported on every call, so a command should keep the result.
     """
     sample = check(settings)
-    if not cache.recall("samples", digest := hashlib.sha256(sample).hexdigest()):
-        _picture_suffix(settings, sample)
-        cache.remember("samples", digest, True)
+    digest = hashlib.sha256(sample).hexdigest()
     identity = sources.identify(settings, revisions)
     name = model_name(settings)
 

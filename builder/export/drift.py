@@ -14,7 +14,7 @@ import torch
 
 from torchcrate.builder import private_api
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.export.formats.torchscript.graph import nodes_of
+from torchcrate.builder.export.formats.torchscript import nodes_of
 from torchcrate.builder.export.job import tensors_of
 from torchcrate.builder.export.tolerances import TOLERANCES
 from torchcrate.builder.sources.checkpoint.select import listing

@@ -17,8 +17,8 @@ _COLD = ("/torch/testing/_internal/", "/torch/onnx/", "/torch/_inductor/", "/tor
 
 
 def compile_in(
-    engine: Engine, base_id: str, library: str, files: Iterable[tar.File], scratch: Path
-) -> list[tar.File]:
+    engine: Engine, base_id: str, library: str, files: Iterable[tar.Member], scratch: Path
+) -> list[tar.Member]:
     """The bytecode of `files`, which lie under `library`, and of the base's standard library."""
     sources = [file for file in files if file.path.endswith(".py") and not any(c in file.path for c in _COLD)]
     command = ["python3", "-B", "-s", "/compile.py", f"/{library}", "/bytecode"]

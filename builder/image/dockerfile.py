@@ -39,7 +39,7 @@ class Dockerfile:
         at = starts[-1] if starts else 0
         return Dockerfile(self.text[:at], self.files), self.text[at:]
 
-    def context_files(self, layers: Sequence[Layer] = ()) -> list[tar.File]:
+    def context_files(self, layers: Sequence[Layer] = ()) -> list[tar.Member]:
         return [
             tar.from_bytes("Dockerfile", self.text.encode()),
             *(tar.from_disk(path, file, os.access(file, os.X_OK)) for path, file in self.files.items()),

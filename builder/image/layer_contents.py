@@ -58,13 +58,13 @@ def write_layers(
     patterns = _wheel_layers(folder.info)
     rules = cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
 
-    def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.File]:
+    def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.Member]:
         resolution.fetch(group, needs)
         return [
             file.under(LIBRARY) for wheel in group for file in unpack.wheel_files(resolution.path_of(wheel))
         ]
 
-    def compiled(scratch: Path) -> list[tar.File]:
+    def compiled(scratch: Path) -> list[tar.Member]:
         if base is None:
             return []
         return bytecode.compile_in(base[0], base[1].id, LIBRARY, library_files(chosen, scratch), scratch)

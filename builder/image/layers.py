@@ -31,7 +31,7 @@ def layer_at(name: str, path: Path) -> Layer:
     return Layer(name, path, f"sha256:{cache.file_sha256(path)}", path.stat().st_size)
 
 
-def cached_layer(name: str, inputs: object, files: Callable[[Path], Iterable[tar.File]]) -> Layer:
+def cached_layer(name: str, inputs: object, files: Callable[[Path], Iterable[tar.Member]]) -> Layer:
     """The layer that `inputs` name. On a miss, `files` lists it; it is given a folder for scratch files."""
 
     def fill(folder: Path) -> None:
@@ -47,7 +47,7 @@ def cached_layer(name: str, inputs: object, files: Callable[[Path], Iterable[tar
     return layer_at(name, cache.entry("layers", key, fill) / _FILE)
 
 
-def layer_of_files(name: str, sources: dict[str, Path], *extra: tar.File) -> Layer:
+def layer_of_files(name: str, sources: dict[str, Path], *extra: tar.Member) -> Layer:
     """`sources` maps paths in the image to files here; `extra` are small."""
     inputs = [
         {path: cache.file_sha256(source) for path, source in sources.items()},

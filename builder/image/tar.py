@@ -16,13 +16,13 @@ EPOCH_TEXT = "2000-01-01T00:00:00Z"
 
 
 @dataclass(frozen=True)
-class File:
+class Member:
     path: str
     size: int
     chunks: Callable[[], Iterable[bytes]]
     executable: bool = False
 
-    def under(self, folder: str) -> "File":
+    def under(self, folder: str) -> "Member":
         return replace(self, path=f"{folder}/{self.path}")
 
 
@@ -34,19 +34,19 @@ def _read(source: Path, start: int, size: int) -> Iterator[bytes]:
             yield chunk
 
 
-def from_bytes(path: str, data: bytes, executable: bool = False) -> File:
-    return File(path, len(data), lambda: [data], executable)
+def from_bytes(path: str, data: bytes, executable: bool = False) -> Member:
+    return Member(path, len(data), lambda: [data], executable)
 
 
-def from_disk(path: str, source: Path, executable: bool = False) -> File:
-    return File(path, source.stat().st_size, lambda: _read(source, 0, source.stat().st_size), executable)
+def from_disk(path: str, source: Path, executable: bool = False) -> Member:
+    return Member(path, source.stat().st_size, lambda: _read(source, 0, source.stat().st_size), executable)
 
 
-def members(archive: Path) -> list[File]:
+def members(archive: Path) -> list[Member]:
     """The regular files of an uncompressed tar, read only when asked."""
     with tarfile.open(archive, "r:", encoding="utf-8") as opened:
         return [
-            File(m.name, m.size, partial(_read, archive, m.offset_data, m.size), bool(m.mode & 0o100))
+            Member(m.name, m.size, partial(_read, archive, m.offset_data, m.size), bool(m.mode & 0o100))
             for m in opened
             if m.isfile()
         ]
@@ -58,8 +58,8 @@ def _header(path: str, kind: bytes, mode: int, size: int = 0) -> bytes:
     return info.tobuf(tarfile.GNU_FORMAT, "utf-8")
 
 
-def _pieces(files: Iterable[File], folders: Iterable[str]) -> Iterator[bytes]:
-    entries: dict[str, File | None] = {file.path: file for file in files}
+def _pieces(files: Iterable[Member], folders: Iterable[str]) -> Iterator[bytes]:
+    entries: dict[str, Member | None] = {file.path: file for file in files}
     entries |= dict.fromkeys(folders)
     entries |= {str(parent): None for path in entries for parent in PurePosixPath(path).parents[:-1]}
     for path in sorted(entries, key=lambda path: path.split("/")):
@@ -77,6 +77,6 @@ def _pieces(files: Iterable[File], folders: Iterable[str]) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def stream(files: Iterable[File], folders: Iterable[str] = ()) -> Iterator[bytes]:
+def stream(files: Iterable[Member], folders: Iterable[str] = ()) -> Iterator[bytes]:
     """Sorted, owned by root, with every parent folder. No chunk is empty, which would end an HTTP body."""
     return filter(None, _pieces(files, folders))

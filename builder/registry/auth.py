@@ -11,7 +11,7 @@ import httpx
 from torchcrate.builder.registry import credentials, failures
 from torchcrate.builder.registry.credentials import Login
 from torchcrate.builder.registry.oci import MALFORMED
-from torchcrate.builder.registry.transport import Transport, address, origin
+from torchcrate.builder.registry.transport import HttpTransport, address, origin
 
 Scopes = tuple[str, ...]
 
@@ -28,7 +28,7 @@ class _Token:
 class Authenticator:
     """Looks for a login only once the registry asks for one. Safe to share between threads."""
 
-    def __init__(self, transport: Transport, repository: str) -> None:
+    def __init__(self, transport: HttpTransport, repository: str) -> None:
         self._transport = transport
         self._repository = repository
         self._lock = Lock()

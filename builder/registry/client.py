@@ -15,7 +15,14 @@ from torchcrate.builder.registry.auth import Authenticator, Scopes
 from torchcrate.builder.registry.credentials import canonical_host
 from torchcrate.builder.registry.failures import RegistryError
 from torchcrate.builder.registry.oci import Blob, Manifest
-from torchcrate.builder.registry.transport import NOT_CONNECTED, Body, Transport, address, location, origin
+from torchcrate.builder.registry.transport import (
+    NOT_CONNECTED,
+    Body,
+    HttpTransport,
+    address,
+    location,
+    origin,
+)
 from torchcrate.builder.registry.upload_turns import UploadTurns
 from torchcrate.builder.settings.push import PushSettings
 
@@ -27,7 +34,7 @@ _RETRIES_WHEN_UNREACHABLE = 2
 
 
 class Registry:
-    def __init__(self, transport: Transport, repository: str, settings: PushSettings) -> None:
+    def __init__(self, transport: HttpTransport, repository: str, settings: PushSettings) -> None:
         self.host = transport.host
         self.settings = settings
         self.transport = transport
@@ -241,7 +248,7 @@ def full_name(reference: Reference) -> str:
 @contextmanager
 def connect(reference: Reference, settings: PushSettings, *, writing: bool = False) -> Iterator[Repository]:
     host, _, path = full_name(reference).partition("/")
-    with closing(Transport(host, settings.registry_ca, settings.plain_http)) as transport:
+    with closing(HttpTransport(host, settings.registry_ca, settings.plain_http)) as transport:
         registry = Registry(transport, path, settings)
         try:
             registry.ping()

@@ -73,5 +73,6 @@ def _attach_documents(image: Image, repository: Repository, manifest: Manifest) 
             verification_report.MEDIA_TYPE, "verification.json", report, verification_report.edition(report)
         ),
     ]
-    with progress.step("Publishing the SBOM and the verification report"):
+    names = " and ".join(item.file_name for item in attachments)
+    with progress.step("Publishing the SBOM and the verification report"), referrers.optional(names):
         referrers.attach(repository, manifest, attachments)

@@ -52,14 +52,9 @@ def read(repository: Repository, descriptor: Descriptor) -> dict[str, Any] | Non
         return repository.json_blob(manifest.document["layers"][0]) if manifest else None
 
 
-def attach(repository: Repository, subject: Manifest, attachments: Sequence[Attachment]) -> None:
-    """A refusal is only a warning, since the image works without its documents."""
-    with _warning_if_refused(" and ".join(item.file_name for item in attachments)):
-        _attach(repository, subject, attachments)
-
-
 @contextmanager
-def _warning_if_refused(what: str) -> Iterator[None]:
+def optional(what: str) -> Iterator[None]:
+    """A refusal is only a warning, since the image works without its documents."""
     try:
         yield
     except TransientError as error:
@@ -69,7 +64,7 @@ def _warning_if_refused(what: str) -> Iterator[None]:
         progress.warn("The image is pushed without %s. %s %s", what, error.problem, _ONLY_IMAGES)
 
 
-def _attach(repository: Repository, subject: Manifest, attachments: Sequence[Attachment]) -> None:
+def attach(repository: Repository, subject: Manifest, attachments: Sequence[Attachment]) -> None:
     present = listed(repository, subject.digest)
     with repository.expecting("an index of referrers"):
         kinds = {(item.get("artifactType"), (item.get("annotations") or {}).get(EDITION)) for item in present}
@@ -79,7 +74,7 @@ def _attach(repository: Repository, subject: Manifest, attachments: Sequence[Att
     blobs.put_bytes(repository, oci.EMPTY, "an empty configuration")
     unindexed = []
     for attachment in new:
-        with _warning_if_refused(attachment.file_name):
+        with optional(attachment.file_name):
             if descriptor := _put(repository, subject, attachment):
                 unindexed.append(descriptor)
     if not unindexed:

@@ -82,7 +82,7 @@ def _tls(host: str, registry_ca: Path | None) -> ssl.SSLContext:
     return context
 
 
-class Transport:
+class HttpTransport:
     def __init__(self, host: str, registry_ca: Path | None, plain_http: bool) -> None:
         self.host = host
         self._plain_http = plain_http

@@ -3,15 +3,13 @@
 import importlib.util
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import weights
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.weights import WeightsSpec
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 # The commit that the lock file pins, by Hugging Face repository.
 Revisions = Mapping[str, str]
@@ -54,7 +52,7 @@ class Source(Protocol):
         """JSON values that change with the model. Settings, checkpoints and packages are covered already."""
         return settings.model
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         """Build the model and put its weights in. Runs in a worker."""
 
 

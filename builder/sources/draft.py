@@ -1,19 +1,20 @@
-"""What a source knows of its model, before the user's settings have their say."""
+"""What a source knows of its model, before the user's settings have their say. Imports no torch."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from torch import nn
-
-from torchcrate.builder import private_api
 from torchcrate.builder.sources import recipes
 from torchcrate.preprocessing.recipe import Recipe
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass
 class Draft:
     """`task`, `recipe` and `labels` are None where the source does not know them."""
 
-    module: nn.Module
+    module: "nn.Module"
     source: str
     licence: str | None = None
     task: str | None = None
@@ -30,7 +31,11 @@ class Draft:
     notes: list[str] = field(default_factory=list)
 
 
-def of_module(module: nn.Module, source: str) -> Draft:
+def of_module(module: "nn.Module", source: str) -> Draft:
+    from torch import nn
+
+    from torchcrate.builder import private_api
+
     if (compiled := getattr(module, private_api.COMPILED_MODEL, None)) is not None:
         return of_module(compiled, source)
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):

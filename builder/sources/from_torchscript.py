@@ -4,19 +4,17 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.base import Revisions, Source
 from torchcrate.builder.sources.checkpoint.kinds import kind_of
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.weights import Own, Random, WeightsSpec, existing_file
 from torchcrate.serving.errors import FolderError
 from torchcrate.serving.folder import INFO_FILE, ModelFolder
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 _EXPORTED_SUFFIX = re.compile(r"_[gc]pu_\d+(?:x\d+)?_\d+$")
 
@@ -58,9 +56,8 @@ class TorchScriptFile(Source):
             cache.file_sha256(file) for file in (self.path, self.path.with_name(INFO_FILE)) if file.is_file()
         ]
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         from torchcrate.builder.sources.checkpoint.read import load_script
-        from torchcrate.builder.sources.draft import Draft
         from torchcrate.builder.sources.stored import read_stored
 
         draft = Draft(load_script(self.path), "torchscript")

@@ -20,7 +20,7 @@ _WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Download:
     source: str
     weights: Path
     config: dict[str, Any]
@@ -69,7 +69,7 @@ def generation() -> str:
     return str(value)
 
 
-def fetch(repo: str, commit: str, sha256: str | None = None) -> Snapshot:
+def fetch(repo: str, commit: str, sha256: str | None = None) -> Download:
     """Download what is not yet in Hugging Face's cache. `sha256` pins the weights file."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -87,7 +87,7 @@ def fetch(repo: str, commit: str, sha256: str | None = None) -> Snapshot:
                 )
         config = _config(repo, commit)
         card = _optional(repo, commit, "README.md")
-    return Snapshot(f"hf:{repo}@{commit}", weights, config, _licence(card) if card else None)
+    return Download(f"hf:{repo}@{commit}", weights, config, _licence(card) if card else None)
 
 
 def _licence(card: Path) -> str | None:

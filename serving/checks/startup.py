@@ -35,7 +35,7 @@ class SelfCheckError(ServingError):
 def prove(
     model: Model, folder: ModelFolder, sizes: Sequence[int], wanted: Sequence[str] = ("default",)
 ) -> Proven:
-    """Keep each `wanted` speed-up that passes the self-check. Checking each batch size also warms it."""
+    """The start-up check: keep each `wanted` speed-up that passes the self-check; warm each size."""
     speed_ups = _chosen(model.speed_ups(), wanted)
     try:
         # Nearly always they all pass, and then a single check is enough.

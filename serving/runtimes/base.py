@@ -1,7 +1,7 @@
 """The Runtime protocol, and the loaded Model that a runtime gives."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Model(Protocol):
-    """A loaded model. One thread calls it at a time."""
+    """A loaded model. One thread calls it at a time. The defaults suit a plain model on the CPU."""
 
     @property
     def device(self) -> str:
@@ -27,12 +27,15 @@ class Model(Protocol):
 
     def exact(self) -> AbstractContextManager[None]:
         """Turn off arithmetic that trades accuracy for speed (TF32), for a check."""
+        return nullcontext()
 
     def speed_ups(self) -> list["SpeedUp"]:
         """What may make this model faster on its device, in the order to try."""
+        return []
 
     def healthy(self) -> bool:
         """False once the device is lost for good."""
+        return True
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
-"""ONNX files, on ONNX Runtime's CPU kernels. Imports no torch."""
+"""ONNX files, on ONNX Runtime's CPU kernels. It optimises the graph as it loads, and needs no torch."""
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchcrate.serving import tasks
 from torchcrate.serving.folder import ModelFolder
-from torchcrate.serving.runtimes.base import Runtime, SpeedUp
+from torchcrate.serving.runtimes.base import Model, Runtime
 
 if TYPE_CHECKING:
     from torchcrate.serving.outputs import Batch, Row
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class OnnxModel:
+class OnnxModel(Model):
     session: Any
     task: "Task"
     device: str = "cpu"
@@ -26,15 +25,6 @@ class OnnxModel:
         arrays = self.session.run(None, {self.session.get_inputs()[0].name: np.ascontiguousarray(batch)})
         names = (output.name for output in self.session.get_outputs())
         return self.task.rows(dict(zip(names, arrays, strict=True)), len(batch), np.asarray)
-
-    def exact(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def speed_ups(self) -> list[SpeedUp]:
-        return []  # ONNX Runtime optimises the graph as it loads it
-
-    def healthy(self) -> bool:
-        return True
 
 
 class OnnxRuntime(Runtime):

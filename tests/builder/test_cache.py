@@ -50,7 +50,7 @@ def test_a_failed_fill_leaves_the_old_entry():
 
     folder = cache.entry("things", "key", Filler())
     with pytest.raises(KeyboardInterrupt):
-        cache.entry("things", "key", fail, current=lambda _: False)
+        cache.entry("things", "key", fail, refresh=True)
     assert (folder / "file").read_bytes() == CONTENT
     assert not list(folder.parent.glob("*.partial"))
 

@@ -73,7 +73,7 @@ def bootstrap(target: str, packages: tuple[str, ...] = ("python3",), refresh: bo
             )
 
     key = cache.key_of("bootstrapped", suite, architecture, packages)
-    layer = layer_at("base", cache.entry("bases", key, fill, current=lambda _: not refresh) / "root.tar")
+    layer = layer_at("base", cache.entry("bases", key, fill, refresh=refresh) / "root.tar")
     config = {
         "architecture": architecture,
         "os": "linux",

@@ -10,8 +10,7 @@ def add(image_id: str, tag: str | None = None) -> None:
     with cache.locked("records"):
         known = cache.recall(KIND, key)
         tags = sorted({*(known["tags"] if known else []), *([tag] if tag else [])})
-        if known != (record := {"id": image_id, "tags": tags}):
-            cache.remember(KIND, key, record)
+        cache.remember(KIND, key, {"id": image_id, "tags": tags})
 
 
 def made() -> dict[str, list[str]]:

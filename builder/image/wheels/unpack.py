@@ -25,7 +25,7 @@ _UNUSED = re.compile(
 _REMEDY = "Delete it and run with REFRESH=1 (--refresh)."
 
 
-def wheel_files(wheel: Path) -> list[tar.File]:
+def wheel_files(wheel: Path) -> list[tar.Member]:
     """Paths are relative to the folder on `sys.path`. RECORD lists what was kept."""
     try:
         opened = zipfile.ZipFile(wheel)  # stays open for as long as one of the files is referred to
@@ -39,7 +39,7 @@ def wheel_files(wheel: Path) -> list[tar.File]:
     listing = io.StringIO()
     csv.writer(listing).writerows([_installed(row[0]), *row[1:]] for row in rows if row and row[0] in kept)
     files = [
-        tar.File(
+        tar.Member(
             _installed(name), m.file_size, partial(_chunks, opened, m), bool(m.external_attr >> 16 & 0o100)
         )
         for name, m in kept.items()

@@ -6,15 +6,13 @@ import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.base import Revisions, Source
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.weights import existing_file
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 # A factory with a name like these says less about the model than its file's name does.
@@ -75,7 +73,7 @@ class Factory(Source):
                 "Run from its folder, install it, or give its path: MODEL=path/file.py:factory.",
             )
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         from torchcrate.builder.sources.from_factory import build
         from torchcrate.builder.sources.stored import read_stored
 

@@ -2,15 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import hub, weights
 from torchcrate.builder.sources.base import Revisions, Source, refuse_weight_arguments, require_extra
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.weights import Own, WeightsSpec
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Timm(Source):
         pins = [dict(revisions), hub.generation()] if self.weights(settings) == Own() else []
         return [self.name, *pins]
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         from torchcrate.builder.sources.from_timm import build
 
         return build.draft(self.name, self.weights(settings), settings, revisions)

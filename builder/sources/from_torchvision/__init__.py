@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError
@@ -11,11 +11,9 @@ from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import recipes, weights
 from torchcrate.builder.sources.base import Revisions, Source, refuse_weight_arguments
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.from_torchvision import zoo
 from torchcrate.builder.sources.weights import Hub, Named, Random, WeightsSpec
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 # Apache-2.0, more accurate than torchvision's first weights, and they load strictly into its classes.
 DEFAULT_WEIGHTS = {
@@ -67,7 +65,7 @@ class Torchvision(Source):
                 return [self.name, found]
         return self.name
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         from torchcrate.builder.sources.from_torchvision import build
 
         return build.draft(self.name, self.weights(settings), settings, revisions)

@@ -1,11 +1,9 @@
 """A toy runtime: ONNX files on ONNX's reference implementation, in NumPy."""
 
-from contextlib import nullcontext
-
 import numpy as np
 
 from torchcrate.serving import tasks
-from torchcrate.serving.runtimes.base import Runtime
+from torchcrate.serving.runtimes.base import Model, Runtime
 
 
 class Reference(Runtime):
@@ -18,9 +16,8 @@ class Reference(Runtime):
         return Evaluator(folder)
 
 
-class Evaluator:
+class Evaluator(Model):
     device, device_name = "cpu", "NumPy"
-    exact = nullcontext
 
     def __init__(self, folder):
         from onnx.reference import ReferenceEvaluator
@@ -32,9 +29,3 @@ class Evaluator:
         arrays = self._session.run(None, {"input": batch})
         outputs = dict(zip(self._session.output_names, arrays, strict=True))
         return self._task.rows(outputs, len(batch), np.asarray)
-
-    def speed_ups(self):
-        return []
-
-    def healthy(self):
-        return True

@@ -1,11 +1,11 @@
 """TorchScript (.pt), by scripting or tracing."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export.formats.base import Format, Written
-from torchcrate.builder.export.formats.torchscript.graph import nodes_of
 
 if TYPE_CHECKING:
     from torchcrate.builder.export.job import Job
@@ -42,3 +42,11 @@ class TorchScript(Format):
         # Loading compiles every saved method, also those that `forward` never calls.
         requires = job.packages_for(kinds | archive.custom_operators(saved))
         return Written(requires, portable, fixed_tf32=TRACED_CONVOLUTION in kinds, notes=notes)
+
+
+def nodes_of(graph: Any) -> Iterator[Any]:
+    """Also those in branches and loops. A node does not keep its graph alive, so the caller must."""
+    for node in graph.nodes():
+        yield node
+        for block in node.blocks():
+            yield from nodes_of(block)
