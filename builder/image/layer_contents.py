@@ -77,7 +77,7 @@ def write_layers(
     patterns = _wheel_layers(folder.info)
     rules = cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
 
-    def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.File]:
+    def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.Member]:
         resolution.fetch(group, needs)
         return [
             file.under(LIBRARY)
@@ -85,12 +85,12 @@ def write_layers(
             for file in unpack.wheel_files(resolution.path_of(wheel), whole=wheel in users)
         ]
 
-    def compiled(scratch: Path) -> list[tar.File]:
+    def compiled(scratch: Path) -> list[tar.Member]:
         if base is None:
             return []
         return bytecode.compile_in(base[0], base[1].id, LIBRARY, library_files(chosen, scratch), scratch)
 
-    def users_files(scratch: Path) -> list[tar.File]:
+    def users_files(scratch: Path) -> list[tar.Member]:
         files = library_files(users, scratch)
         made = bytecode.compile_in(base[0], base[1].id, LIBRARY, files, scratch) if base and files else []
         return [*files, *(file for file in made if file.path.startswith(f"{LIBRARY}/"))]

@@ -20,7 +20,7 @@ _WEIGHTS_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Download:
     source: str
     weights: Path
     config: dict[str, Any]
@@ -69,13 +69,13 @@ def generation() -> str:
     return str(value)
 
 
-def fetch(repo: str, commit: str, sha256: str | None = None) -> Snapshot:
+def fetch(repo: str, commit: str, sha256: str | None = None) -> Download:
     """Download what is not yet in Hugging Face's cache. `sha256` pins the weights file."""
     with _explained(repo):
         name, weights = _weights_file(repo, commit)
         weights = _verified(repo, commit, name, weights, sha256)
         config = _config(repo, commit)
-    return Snapshot(f"hf:{repo}@{commit}", weights, config, licence_of(repo, commit))
+    return Download(f"hf:{repo}@{commit}", weights, config, licence_of(repo, commit))
 
 
 def file(repo: str, commit: str, name: str) -> Path | None:

@@ -27,7 +27,7 @@ _NOT_IMPORTED = re.compile(r".*\.pyc|[^/]*\.data/(?!purelib/|platlib/).*")
 _REMEDY = "Delete it and run with REFRESH=1 (--refresh)."
 
 
-def wheel_files(wheel: Path, whole: bool = False) -> list[tar.File]:
+def wheel_files(wheel: Path, whole: bool = False) -> list[tar.Member]:
     """Paths are relative to the folder on `sys.path`. RECORD lists what was kept."""
     unused = _NOT_IMPORTED if whole else _UNUSED
     try:
@@ -42,7 +42,7 @@ def wheel_files(wheel: Path, whole: bool = False) -> list[tar.File]:
     listing = io.StringIO()
     csv.writer(listing).writerows([_installed(row[0]), *row[1:]] for row in rows if row and row[0] in kept)
     files = [
-        tar.File(
+        tar.Member(
             _installed(name), m.file_size, partial(_chunks, opened, m), bool(m.external_attr >> 16 & 0o100)
         )
         for name, m in kept.items()

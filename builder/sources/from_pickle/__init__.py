@@ -9,10 +9,8 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import pickled
 from torchcrate.builder.sources.base import Revisions, Source
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.weights import File, Own, Random, WeightsSpec, existing_file
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class PickledModule(Source):
     def fingerprint(self, settings: ModelSettings, revisions: Revisions) -> object:
         return cache.file_sha256(self.path)
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         from torchcrate.builder.sources.from_pickle import build
         from torchcrate.builder.sources.stored import read_stored
 

@@ -9,11 +9,9 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import hub, weights
 from torchcrate.builder.sources.base import Revisions, Source, require_extra
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.from_transformers import files
 from torchcrate.builder.sources.weights import Hub, Own, WeightsSpec
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Transformers(Source):
         found = files.in_folder(self.where, settings.trust_remote_code)
         return {name: cache.file_sha256(found.folder / name) for name in found.names}
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         if isinstance(self.where, Hub):
             commit = hub.commit_of(self.where.repo, self.where.revision, revisions)
             found = files.on_hub(self.where.repo, commit, settings.trust_remote_code)

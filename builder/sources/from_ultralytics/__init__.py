@@ -13,13 +13,11 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import pickled
 from torchcrate.builder.sources.base import Revisions, Source, require_extra
+from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.from_torchscript import TorchScriptFile
 from torchcrate.builder.sources.from_ultralytics import kinds
 from torchcrate.builder.sources.weights import existing_file
 from torchcrate.serving import tasks
-
-if TYPE_CHECKING:
-    from torchcrate.builder.sources.draft import Draft
 
 _OWN_SETTINGS = ("weights", "checkpoint", "model_args", "forward_args")
 
@@ -57,7 +55,7 @@ class UltralyticsCheckpoint(Source):
     def fingerprint(self, settings: ModelSettings, revisions: Revisions) -> object:
         return cache.file_sha256(self.path)
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         from torchcrate.builder.sources.from_ultralytics import build
 
         self.check(settings)
@@ -80,7 +78,7 @@ class UltralyticsScript(TorchScriptFile):
             kinds.check_export(self.path, _metadata(self.path))
             _refuse_other_weights(settings)
 
-    def load(self, settings: ModelSettings, revisions: Revisions) -> "Draft":
+    def load(self, settings: ModelSettings, revisions: Revisions) -> Draft:
         if settings.task == tasks.FALLBACK:
             return super().load(settings, revisions)
         from torchcrate.builder.sources.from_ultralytics import build
