@@ -122,7 +122,7 @@ def document(service: Service, guarded: Routes, unguarded: Routes) -> Schema:
         "Results": record(results=array(result)),
         "Error": record(error=TEXT),
         **_base64_schemas(),
-        **_infer_schemas(service.info),
+        **_infer_schemas(service.info, service.config.max_queue),
     }
     return {
         "openapi": "3.1.0",
@@ -154,7 +154,7 @@ def _base64_schemas() -> Schema:
     }
 
 
-def _infer_schemas(info: ModelInfo) -> Schema:
+def _infer_schemas(info: ModelInfo, most_pictures: int) -> Schema:
     def optional(schema: Schema) -> Schema:
         """The server takes any empty value for a missing one."""
         return {"anyOf": [schema, {"enum": [None, False, 0, "", [], {}]}]}
@@ -167,7 +167,8 @@ def _infer_schemas(info: ModelInfo) -> Schema:
     tensor = record(
         data | parameters, name={"const": info.input.name}, datatype={"const": "FP32"}, shape=shape
     )
-    count = {"type": "array", "prefixItems": [sides[0], {"const": 1}], "minItems": 1, "maxItems": 2}
+    how_many = {**INTEGER, "minimum": 1, "maximum": most_pictures}
+    count = {"type": "array", "prefixItems": [how_many, {"const": 1}], "minItems": 1, "maxItems": 2}
     files = {"data": {**array({"type": ["string", "array"]}), "description": "Picture files, in base64."}}
     pictures = record(
         files | parameters, name={"const": PICTURE_INPUT}, datatype={"const": "BYTES"}, shape=count
