@@ -54,4 +54,4 @@ def test_make_image_installs_no_test_or_lint_tool():
     tools = {canonicalize_name(Requirement(tool).name) for tool in groups["dev"]}
     assert {"pytest", "ruff", "mypy"} <= tools & pinned("requirements-dev.lock")
     assert "torch" in pinned("requirements.lock")
-    assert not tools & pinned("requirements.lock")
+    assert tools & pinned("requirements.lock") <= {"psutil"}  # which Ultralytics needs too
