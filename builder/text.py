@@ -18,6 +18,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if len(data) > limit:
         most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
         raise InputError(f"{path} is larger than the limit of {most}.", "Check that it is the right file.")
+    # Undocumented, though `json.loads` has used it since Python 3.6. tests/builder/test_text.py holds it.
     encoding = json.detect_encoding(data)
     remedy = "Save it as UTF-8 text."
     try:

@@ -16,7 +16,7 @@ from torchcrate.builder.registry.inspection import Inspection
 from torchcrate.builder.registry.oci import MALFORMED
 from torchcrate.builder.settings.fields import size_text
 
-Row = tuple[str, str]
+_Line = tuple[str, str]
 
 
 def details(found: Inspection) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def details(found: Inspection) -> dict[str, Any]:
     }
 
 
-def rows(found: Inspection) -> list[Row]:
+def rows(found: Inspection) -> list[_Line]:
     model = ModelFacts.from_labels(found.labels, found.image)
     try:
         made = [*_image(found), *_model(model), *_runtime(found, model), *_checks(found)]
@@ -43,7 +43,7 @@ def rows(found: Inspection) -> list[Row]:
     return [(name, printable(value)) for name, value in made]
 
 
-def _image(found: Inspection) -> Iterator[Row]:
+def _image(found: Inspection) -> Iterator[_Line]:
     yield "Image", f"{found.image} ({found.location})"
     if found.digest:
         yield "Digest", found.digest
@@ -52,7 +52,7 @@ def _image(found: Inspection) -> Iterator[Row]:
     yield "Size", f"{human_size(found.size)}{compressed} in {found.layers} layers, {found.platform}"
 
 
-def _model(model: ModelFacts) -> Iterator[Row]:
+def _model(model: ModelFacts) -> Iterator[_Line]:
     recipe, weights = model.recipe, model.weights
     classes = f", {model.classes} classes" if model.classes else ""
     yield "Model", f"{model.name}: {model.task}{classes}"
@@ -65,7 +65,7 @@ def _model(model: ModelFacts) -> Iterator[Row]:
     yield "Proof", describe_provenance(model.provenance, model.library)
 
 
-def _runtime(found: Inspection, model: ModelFacts) -> Iterator[Row]:
+def _runtime(found: Inspection, model: ModelFacts) -> Iterator[_Line]:
     yield "Exported with", ", ".join(f"{name} {version}" for name, version in model.versions.items())
     yield "Device", model.device
     cuda = metadata.cuda_details(found.labels).values()
@@ -81,7 +81,7 @@ def _margin(error: float | None, tolerance: float | None) -> str:
     return "" if error is None or tolerance is None else f", error {error:.2g} (limit {tolerance:.2g})"
 
 
-def _checks(found: Inspection) -> Iterator[Row]:
+def _checks(found: Inspection) -> Iterator[_Line]:
     report = found.verification or {}
     if export := report.get("export"):
         margin = _margin(export["error"], export["tolerance"])

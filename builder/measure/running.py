@@ -1,6 +1,6 @@
 """The worker's side of `bench` and `tune`.
 
-torch is imported late: after the server's thread settings, and not at all for ONNX.
+NumPy and torch are imported late: after the server's thread settings, and torch not at all for ONNX.
 """
 
 import json
@@ -11,17 +11,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchcrate.builder import progress
 from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import cpus, runtimes, tasks
-from torchcrate.serving.checks import selfcheck, startup
 from torchcrate.serving.errors import last_line
 from torchcrate.serving.folder import ModelFolder
-from torchcrate.serving.outputs import Batch
 from torchcrate.serving.runtimes.base import Model
+
+if TYPE_CHECKING:
+    from torchcrate.serving.outputs import Batch
 
 OUT_OF_MEMORY = "out of memory"
 
@@ -64,6 +65,8 @@ def peak_memory(subject: Subject) -> tuple[int, int | None]:
 
 def time_together(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Measurement]:
     cpus.limit_libraries(cpus.available())
+    from torchcrate.serving.checks import selfcheck
+
     with progress.step("Warming up"):
         warm = {name: _warm(subject) for name, subject in subjects.items()}
     with progress.step("Timing"):
@@ -87,6 +90,8 @@ def sweep(folder: ModelFolder, sizes: Sequence[int], limit_ms: float, effort: Ef
     Each is a line of `journal`, which outlives a process that is killed for its memory.
     """
     cpus.limit_libraries(cpus.available())
+    from torchcrate.serving.checks import startup
+
     loaded = runtimes.load(folder, "auto", cpus.available())
     for size in sizes:
         timing = problem = None
@@ -119,12 +124,16 @@ def _synchroniser(models: Sequence[Model]) -> Callable[[], None]:
     return torch.cuda.synchronize
 
 
-def _sample_batch(folder: ModelFolder, size: int) -> Batch:
+def _sample_batch(folder: ModelFolder, size: int) -> "Batch":
+    from torchcrate.serving.checks import selfcheck
+
     sample, _ = selfcheck.read_proof(folder)
     return sample.array[None].repeat(size, axis=0)
 
 
-def _warm(subject: Subject) -> tuple[Model, Batch, tuple[str, ...]]:
+def _warm(subject: Subject) -> tuple[Model, "Batch", tuple[str, ...]]:
+    from torchcrate.serving.checks import startup
+
     folder, size = subject.folder, subject.folder.info.batch_size
     if subject.eager:
         model = _eager(subject.eager, subject.revisions)

@@ -15,11 +15,11 @@ def no_engine(tmp_path):
     return {"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
 
 
-def test_help_lists_every_command_without_importing_torch():
+def test_help_lists_every_command_without_importing_torch_or_numpy():
     command = [sys.executable, "-X", "importtime", "-m", "torchcrate.builder.cli", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(f"  {name} " in result.stdout for name in ("image", "push", "deploy", "tune", "doctor"))
-    assert "torch" not in {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert not {"torch", "numpy"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def capture(job: Job, *, flat: bool = False) -> torch.export.ExportedProgram:
         raise job.inexpressible(explain(error)) from error
 
 
-def nodes_of(program: torch.export.ExportedProgram) -> Iterator[Any]:
+def program_nodes(program: torch.export.ExportedProgram) -> Iterator[Any]:
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes

@@ -21,12 +21,12 @@ class ExportedProgram(Format):
         import torch
         from torch.export.passes import move_to_device_pass
 
-        from torchcrate.builder.export.formats.capture import capture, nodes_of
+        from torchcrate.builder.export.formats.capture import capture, program_nodes
         from torchcrate.builder.private_api import ASSERT_METADATA
 
         program = capture(job)
         program.example_inputs = None
-        for node in list(nodes_of(program)):
+        for node in list(program_nodes(program)):
             if node.target is ASSERT_METADATA:
                 node.graph.erase_node(node)  # it would tie the input to the example's dtype
             for key in ("stack_trace", "from_node"):  # paths, and addresses in this process
@@ -35,13 +35,13 @@ class ExportedProgram(Format):
         saved = io.BytesIO()  # from a path, torch would put the file's name inside it
         torch.export.save(program, saved)
         path.write_bytes(saved.getbuffer())
-        operators = {node.target.name() for node in nodes_of(program) if hasattr(node.target, "namespace")}
+        operators = {node.target.name() for node in program_nodes(program) if hasattr(node.target, "namespace")}
         requires = job.packages_for(operators)
         if "torchvision" in requires:
             raise job.inexpressible("it uses torchvision's operators")
         if job.settings.device == "cpu":
             return Written((*requires, *_LOADS_WITH))
-        for node in nodes_of(move_to_device_pass(program, "meta")):
+        for node in program_nodes(move_to_device_pass(program, "meta")):
             if any(value == torch.device("cpu") for value in (*node.args, *node.kwargs.values())):
                 raise StepError(
                     f"The CPU is fixed in the exported program, at {node.target}.",
