@@ -210,6 +210,19 @@ def test_doubts_about_yolo_labels(detector, tmp_path):
     assert "only class numbers" in refused(detector, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        "[&a0 x, " + ", ".join(f"&a{n + 1} [{', '.join([f'*a{n}'] * 10)}]" for n in range(8)) + "]",
+        "[" * 2000 + "]" * 2000,
+    ],
+    ids=["aliases", "depth"],
+)
+def test_an_endless_data_yaml(detector, tmp_path, value):
+    write(tmp_path / "data.yaml", f"val: images\nnames: [green, red]\npath: {value}")
+    assert "too large or too deep" in refused(detector, tmp_path)
+
+
 def test_a_missing_library_is_named(detector, tmp_path, monkeypatch):
     monkeypatch.setattr(accuracy, "find_spec", lambda name: None)
     assert "torchcrate[accuracy]" in refused(detector, write_coco(tmp_path))

@@ -9,6 +9,8 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.export.accuracy import files
 from torchcrate.builder.export.accuracy.boxes import Box, Labelled
 from torchcrate.builder.export.accuracy.names import Names
+from torchcrate.builder.nesting import written_size
+from torchcrate.builder.text import MAX_TEXT_BYTES
 
 _SUFFIXES = (".yaml", ".yml")
 _LEVELS_UP = 2  # from images/val to the data set's folder
@@ -55,10 +57,17 @@ def read(source: Path, names: Names) -> list[Labelled]:
 
 
 def _parsed(file: Path) -> dict[str, Any]:
+    endless = InputError(
+        f"VALIDATE: {file} is too large or too deep once its aliases are written out.", "Give plainer values."
+    )
     try:
         data = yaml.load(files.text_of(file), yaml.BaseLoader)  # all as text: a class may be called "no"
     except yaml.YAMLError as error:
         raise InputError(f"VALIDATE: {file} is not valid YAML: {error}", "Correct it.") from error
+    except RecursionError:
+        raise endless from None
+    if written_size(data) > MAX_TEXT_BYTES:
+        raise endless
     return data if isinstance(data, dict) else {}
 
 
