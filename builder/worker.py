@@ -29,6 +29,7 @@ _TICK_SECONDS = 0.2
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # TorchScript orders some of what it saves by Python's string hashes
     "PYTHONIOENCODING": "utf-8:backslashreplace",
+    "YOLO_OFFLINE": "true",  # a factory or a hook may import Ultralytics, which would report its use
 }
 
 

@@ -62,6 +62,11 @@ def test_libraries_are_told_not_to_call_home(monkeypatch, name):
     assert worker.call("theirs:variable", name) == "1"
 
 
+def test_the_users_code_finds_ultralytics_offline(monkeypatch):
+    monkeypatch.delenv("YOLO_OFFLINE", raising=False)
+    assert worker.call("theirs:variable", "YOLO_OFFLINE") == "true"
+
+
 def test_an_expected_failure_arrives_as_itself():
     with pytest.raises(InputError) as failure:
         worker.call("theirs:refuses")
