@@ -1,6 +1,7 @@
 """`predict`: a model folder's answers for pictures, without a container or a server."""
 
 import json
+import math
 import os
 import sys
 from contextlib import nullcontext, redirect_stdout
@@ -69,6 +70,8 @@ def predict_command(
     from torchcrate.serving.predict.job import Job
     from torchcrate.serving.tasks.base import Options
 
+    if math.isnan(min_score):  # click's range lets it through, and no score would reach it
+        raise InputError("--min-score is not a number.", "Give a number from 0 to 1.")
     folder = ModelFolder.open(path)
     if folder.info.requirements:
         from torchcrate.builder.image.wheels import user_packages

@@ -136,6 +136,11 @@ def test_predict_gives_a_line_a_picture(exported, pictures):
     assert isinstance(result.exception, InputError)
 
 
+def test_predict_refuses_a_min_score_that_is_no_number(pictures):
+    error = predict(pictures, pictures, "--min-score", "nan")[1].exception
+    assert isinstance(error, InputError) and "--min-score" in error.problem
+
+
 def test_predict_explains_a_model_that_fails(exported, pictures, monkeypatch):
     def fail(model, batch, real=TorchModel.run):
         if batch[0, 0].std() > 0.1:  # the self-check's photograph
