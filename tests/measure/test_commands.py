@@ -3,8 +3,10 @@
 import importlib
 import json
 import os
+import pickle
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -170,6 +172,16 @@ def test_an_onnx_model_is_measured_in_a_worker_without_torch(in_process, monkeyp
     memory, on_gpu = worker.call(f"{running.__name__}:peak_memory", subject)
     assert 2e7 < memory < 2.5e8  # torch alone takes more
     assert on_gpu is None
+
+
+def test_a_worker_can_limit_its_threads_before_numpy_is_imported(folder):
+    program = (
+        "import pickle, sys, torchcrate.builder.worker; pickle.load(sys.stdin.buffer);"
+        "print({'numpy', 'torch'} & set(sys.modules))"
+    )
+    subject = running.Subject(folder, eager=from_keywords({"model": TINY}).model)
+    done = subprocess.run([sys.executable, "-c", program], input=pickle.dumps(subject), capture_output=True)
+    assert done.stdout == b"set()\n", done.stderr
 
 
 def test_bench_measures_a_running_server(folder):

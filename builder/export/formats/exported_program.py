@@ -35,7 +35,9 @@ class ExportedProgram(Format):
         saved = io.BytesIO()  # from a path, torch would put the file's name inside it
         torch.export.save(program, saved)
         path.write_bytes(saved.getbuffer())
-        operators = {node.target.name() for node in program_nodes(program) if hasattr(node.target, "namespace")}
+        operators = {
+            node.target.name() for node in program_nodes(program) if hasattr(node.target, "namespace")
+        }
         requires = job.packages_for(operators)
         if "torchvision" in requires:
             raise job.inexpressible("it uses torchvision's operators")
