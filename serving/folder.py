@@ -12,6 +12,7 @@ FORMAT_VERSION = 2
 INFO_FILE = "model.json"
 TF32_TOLERANCE = 1e-2  # the largest relative error on a GPU that may use TF32
 
+Task = str  # a name in `tasks.TASKS`
 Precision = Literal["fp32", "fp16", "bf16"]
 Target = Literal["gpu", "cpu"]
 Basis = Literal["checked", "given", "assumed"]  # against the model's library, by the user, or by torchcrate
@@ -53,7 +54,7 @@ class ModelInfo:
     device: Target
     precision: Precision
     batch_size: int
-    task: str  # a name in `tasks.TASKS`
+    task: Task
     recipe: Recipe
     labels: tuple[str, ...] | None
     input: TensorSpec

@@ -14,6 +14,7 @@ from tests.models import tiny
 from tests.support import CAT
 from torchcrate.builder import worker
 from torchcrate.builder.errors import InputError
+from torchcrate.builder.export import convert
 from torchcrate.builder.export.cached import export_model, export_module
 from torchcrate.builder.settings.model import ModelSettings
 
@@ -142,11 +143,13 @@ def test_a_pickle_that_runs_code_is_loaded_again(here, tmp_path):
         assert torch.equal(bias_of(export_model(settings)), tiny.classifier(seed=seed).fc.bias)
 
 
-def test_the_report_is_this_runs_when_the_bytes_are_the_same():
-    guessed = export_module(tiny.classifier(), ModelSettings(image_size=32))
-    told = export_module(tiny.classifier(), ModelSettings(image_size=32, task="classification"))
-    assert told.folder.path == guessed.folder.path
-    assert "Judging" in str(guessed.report["notes"]) and "Judging" not in str(told.report["notes"])
+def test_the_report_is_this_runs_when_the_bytes_are_the_same(monkeypatch):
+    first = export_module(tiny.classifier(), ModelSettings(image_size=32))
+    write = convert.write_folder
+    monkeypatch.setattr(convert, "write_folder", lambda *given: {**write(*given), "notes": ["A new note."]})
+    second = export_module(tiny.classifier(), ModelSettings(image_size=32))
+    assert second.folder.path == first.folder.path
+    assert second.report["notes"] == ["A new note."]
 
 
 @pytest.mark.slow

@@ -156,7 +156,7 @@ print(*sorted({{"torch", "numpy", "timm", "huggingface_hub", "httpx"}} & sys.mod
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [({"std": "0.2,0,0.2"}, "above zero"), ({"mean": "123.675,116.28,103.53"}, "MEAN=0.485,0.456,0.406")],
+    [({"std": "0.2,0,0.2"}, "above zero"), ({"mean": "123.675,116.28,103.53"}, "PIXEL_SCALE=255")],
 )
 def test_recipes_that_cannot_be_meant(settings, words):
     assert words in refusal(ModelSettings, kind=ValidationError, **settings)

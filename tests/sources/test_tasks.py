@@ -32,6 +32,7 @@ def ask(task, outputs, fit="pad", labels=("ground", "thing", "other"), probabili
         labels=labels,
         recipe=recipe,
         probabilities=probabilities,
+        hooks=None,
         outputs=[SimpleNamespace(name=name) for name in row],
     )
     return json.loads(json.dumps(Predictor(info).postprocess(row, prepared, Options(**options))))
