@@ -90,8 +90,10 @@ class ThreadPool:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
             worker.abandon()
-            if not future.cancel():
-                # The thread still uses the caller's memory, which must count until it lets go.
+            future.cancel()
+            # However often the caller is cancelled: while the thread runs, it uses the caller's memory,
+            # and its hook must be timed.
+            while not future.done():
                 with suppress(Exception, asyncio.CancelledError):
                     await asyncio.wrap_future(future)
             raise

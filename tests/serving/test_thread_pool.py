@@ -46,6 +46,30 @@ def test_work_past_the_bound_is_refused_and_a_failure_frees_its_memory():
     asyncio.run(main())
 
 
+def test_a_hook_is_still_timed_after_its_request_is_cancelled_twice():
+    """As when another picture of the request is bad, and then the client leaves."""
+    entered, go = threading.Event(), threading.Event()
+
+    def hang(worker):
+        with worker.timed("preprocess"):
+            entered.set()
+            go.wait(PATIENCE)
+
+    async def main():
+        pool = ThreadPool(1, Scratch(1))
+        task = asyncio.create_task(pool.run(hang))
+        await asyncio.to_thread(entered.wait, PATIENCE)
+        for _ in range(2):
+            task.cancel()
+            await asyncio.wait([task], timeout=0.01)
+        timed = pool.longest_hook()
+        go.set()
+        await asyncio.wait([task])
+        assert timed and timed[1] == "preprocess" and task.cancelled()
+
+    asyncio.run(main())
+
+
 def test_cancelled_work_that_has_not_begun_is_dropped():
     done, go = [], threading.Event()
 

@@ -31,6 +31,8 @@ _CODES = {
 }
 # Clients drop a status whose metadata is over 8 KiB, and a character may take 12 bytes there.
 _MAX_REASON = 600
+# What a call may send before its turn to be read.
+WINDOW_BYTES = 256 * 1024
 
 
 class Readers:
@@ -47,7 +49,9 @@ class Readers:
 
     @asynccontextmanager
     async def turn(self, claim: Claim | None) -> AsyncIterator[None]:
-        """Until it has arrived, the message counts in `claim` as a large one."""
+        """The message counts in `claim` as its window while it waits, and as a large one as it arrives."""
+        if claim and self._turns.locked():
+            claim.add(WINDOW_BYTES)
         try:
             async with asyncio.timeout(self._seconds):
                 await self._turns.acquire()
@@ -55,7 +59,7 @@ class Readers:
             raise RequestError(429, "The server is busy with other uploads. Try again shortly.") from None
         try:
             if claim:
-                claim.add(self._size)
+                claim.add(self._size - claim.size)
             yield
         finally:
             self._turns.release()

@@ -27,8 +27,6 @@ _GUARDED_CALLS = {
     (INFERENCE, "ModelInfer"): inference.model_infer,
 }
 _LARGEST_MESSAGE = 2**31 - 1
-# What a call may send before its turn to be read.
-_WINDOW_BYTES = 256 * 1024
 # gRPC does not show its connections. A client that has called this lately is taken to be there.
 _RECENT_SECONDS = 5
 
@@ -51,7 +49,7 @@ class GrpcServer:
             "grpc.keepalive_timeout_ms": 2000 * service.config.upload_timeout,
             "grpc.http2.max_pings_without_data": 0,
             "grpc.http2.bdp_probe": 0,  # it would widen the window
-            "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
+            "grpc.http2.lookahead_bytes": calls.WINDOW_BYTES,
         }
         handlers: dict[str, dict[str, Any]] = {INFERENCE: {}, HEALTH: {}}
         for (owner, name), endpoint in (_HEALTH_CALLS | _GUARDED_CALLS).items():
