@@ -22,10 +22,13 @@ from typing import IO, Any
 from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError, TorchcrateError
 from torchcrate.builder.source_lines import crash_report
+from torchcrate.serving import watchdog
 from torchcrate.serving.errors import ServingError
+from torchcrate.serving.server.config import Config
 
 _LINES_KEPT = 15
 _TICK_SECONDS = 0.2
+_HOOK_TIMEOUT = "TORCHCRATE_INFERENCE_TIMEOUT"
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # TorchScript orders some of what it saves by Python's string hashes
     "PYTHONIOENCODING": "utf-8:backslashreplace",
@@ -156,7 +159,7 @@ class _Reporter(logging.Handler):
 
 
 def _die_with_parent(lifeline: int, reporter: _Reporter) -> None:
-    """The lifeline closes when the parent ends, however it ends."""
+    """The lifeline closes when the parent ends, however it ends. A hook that hangs ends the worker too."""
     # On Linux the kernel then ends this process group with SIGIO, even in code that holds Python's lock.
     with contextlib.suppress(OSError):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
@@ -165,10 +168,22 @@ def _die_with_parent(lifeline: int, reporter: _Reporter) -> None:
     def watch() -> None:
         with contextlib.suppress(OSError):
             while not wait([lifeline], timeout=_TICK_SECONDS):
+                if error := _hung_hook():
+                    reporter.send("raise", error)
+                    break
                 reporter.send("tick")
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _hung_hook() -> ServingError | None:
+    try:
+        if watchdog.is_busy():
+            watchdog.check(Config.read({_HOOK_TIMEOUT: os.environ.get(_HOOK_TIMEOUT, "")}).inference_timeout)
+    except ServingError as error:
+        return error
+    return None
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -22,6 +22,7 @@ from PIL import Image
 
 from torchcrate.preprocessing import colour
 from torchcrate.preprocessing.errors import PictureError
+from torchcrate.serving import watchdog
 from torchcrate.serving.errors import FolderError, HookError, last_line
 from torchcrate.serving.folder import HooksFile
 from torchcrate.serving.outputs import Row
@@ -34,6 +35,7 @@ _EIGHT_BITS = ("1", "L", "LA", "P", "RGB", "RGBA")
 _NOT_INSTALLED = (
     "List its package in the file that REQUIREMENTS names. Of your own files, only the hooks file is shipped."
 )
+_IMPORT_SECONDS = 120  # a large library takes far longer to import than to use
 _importing = threading.Lock()
 
 
@@ -48,7 +50,7 @@ class Hooks:
         self._path = path
         module = sys.modules[_MODULE] = ModuleType(_MODULE)
         module.__file__ = str(path)
-        with self._blamed("Importing the hooks", 1):
+        with self._blamed("Importing the hooks", 1, _IMPORT_SECONDS):
             tree = ast.parse(source, str(path))
             exec(compile(tree, str(path), "exec", dont_inherit=True), vars(module))
         # The sample need not reach every import.
@@ -117,10 +119,16 @@ class Hooks:
         return HookError(f"{self.where(name)}: {name} {what}.")
 
     @contextmanager
-    def _blamed(self, subject: str, line: int) -> Iterator[None]:
+    def _blamed(self, subject: str, line: int, least_seconds: float = 0) -> Iterator[None]:
         try:
-            yield
-        except (PictureError, KeyboardInterrupt):
+            with watchdog.timed(self._path, line, subject, least_seconds):
+                yield
+        except PictureError as error:
+            if str(error).strip():
+                raise
+            # Callers tell a failure by its text.
+            raise type(error)(f"The {subject} hook refuses this picture.") from None
+        except KeyboardInterrupt:
             raise
         except BaseException as error:  # sys.exit() must not end a server
             lines = [

@@ -3,11 +3,12 @@
 import errno
 import json
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -31,6 +32,13 @@ def error(failure: TorchcrateError) -> None:
     say(f"error: {failure.problem}", "red")
     if failure.remedy:
         say(failure.remedy)
+
+
+def abort(failure: TorchcrateError) -> NoReturn:
+    """For any thread, when another one hangs. Python's own exit would wait for that one."""
+    error(failure)
+    _stderr.show_cursor()
+    os._exit(failure.exit_status)
 
 
 def expected(failure: Exception) -> TorchcrateError | None:

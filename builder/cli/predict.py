@@ -14,6 +14,7 @@ from torchcrate.builder import progress
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.options import command
 from torchcrate.builder.errors import InputError, StepError
+from torchcrate.serving import watchdog
 from torchcrate.serving.errors import ConfigError
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.predict.config import read_config
@@ -99,7 +100,8 @@ def predict_command(
         progress.warn(warning)
 
     lines = sys.stdout
-    with redirect_stdout(sys.stderr):  # a hook may print
+    hung = watchdog.watching(config.inference_timeout, lambda error: console.abort(StepError(str(error))))
+    with hung, redirect_stdout(sys.stderr):  # a hook may print
         model = job.load(config.device or "auto")
         progress.note("Running %s on: %s", folder.info.file, model.device_name)
         details = {"artifact": str(folder.model_file), "method": folder.info.method, "device": model.device}

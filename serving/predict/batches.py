@@ -11,6 +11,7 @@ import numpy as np
 
 from torchcrate.preprocessing.errors import PictureError
 from torchcrate.preprocessing.pipeline import Prepared
+from torchcrate.serving import watchdog
 from torchcrate.serving.errors import DeviceError, ServingError, last_line
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.predict.files import Entry, Skipped
@@ -124,6 +125,7 @@ class Batches:
                 self.scratch.take(size, lambda: None)
                 held.callback(self.scratch.release, size)
 
+        watchdog.picture.set(item.entry.path)
         try:
             with ExitStack() as held:
                 step(item, reserve)

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 
 from torchcrate.serving.server.config import Config
 
-_NAMES = ("DEVICE", "THREADS", "SPEED_UPS", "MAX_PIXELS", "MAX_ASPECT_RATIO", "DECODE_MEMORY_MB")
+_NAMES = (
+    *("DEVICE", "THREADS", "SPEED_UPS"),
+    *("MAX_PIXELS", "MAX_ASPECT_RATIO", "DECODE_MEMORY_MB", "INFERENCE_TIMEOUT"),
+)
 VARIABLES = tuple(f"TORCHCRATE_{name}" for name in _NAMES)
 
 

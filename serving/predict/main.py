@@ -10,11 +10,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-from torchcrate.serving import cpus, logs
+from torchcrate.serving import cpus, logs, watchdog
 from torchcrate.serving.errors import ConfigError, FolderError, ServingError
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.predict.config import VARIABLES, read_config
 from torchcrate.serving.predict.shard import COUNT_HELP, INDEX_HELP, Shard
+from torchcrate.serving.server.config import Config
 
 _PROGRESS_SECONDS = 15
 
@@ -26,12 +27,17 @@ def main() -> NoReturn:
         signal.signal(number, lambda received, _: os._exit(128 + received))
     logs.configure(style="text")
     try:
-        with redirect_stdout(sys.stderr):  # a hook may print
-            status = _predict(arguments, lines)
+        config = read_config(os.environ)
+        with redirect_stdout(sys.stderr), watchdog.watching(config.inference_timeout, _fail):  # hooks print
+            status = _predict(arguments, config, lines)
     except (ServingError, OSError) as error:
-        _say(f"error: {error}")
-        status = 2 if isinstance(error, ConfigError | FolderError) else 1
+        _fail(error)
     os._exit(status)  # without waiting for the threads; each line has been flushed
+
+
+def _fail(error: Exception) -> NoReturn:
+    _say(f"error: {error}")
+    os._exit(2 if isinstance(error, ConfigError | FolderError) else 1)
 
 
 def _arguments() -> argparse.Namespace:
@@ -56,8 +62,7 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _predict(arguments: argparse.Namespace, lines: TextIO) -> int:
-    config = read_config(os.environ)
+def _predict(arguments: argparse.Namespace, config: Config, lines: TextIO) -> int:
     shard = Shard.read(arguments.shard_index, arguments.shard_count, os.environ)
     for warning in shard.warnings(os.environ):
         _say(f"warning: {warning}")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from torchcrate.serving import logs, runtimes
+from torchcrate.serving import logs, runtimes, watchdog
 from torchcrate.serving.checks import startup
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.server.service import Service
@@ -104,8 +104,14 @@ class Server:
         """
         folder, config = self._folder, self._config
         threads = config.threads_per_instance(self._service.threads)
+
+        def fail(error: BaseException) -> None:
+            self._failure, self._hurry = error, True
+            loop.call_soon_threadsafe(self._stop.set)
+
         try:
-            with self._loading:  # a check changes torch's settings for the whole process
+            # A check changes torch's settings for the whole process.
+            with self._loading, watchdog.watching(config.inference_timeout, fail):
                 model = runtimes.load(folder, config.device or folder.info.device, threads)
                 proven = startup.prove(model, folder, self._service.batcher.sizes, config.speed_ups)
                 del model  # a speed-up may have copied the weights
@@ -113,8 +119,7 @@ class Server:
                 loop.call_soon_threadsafe(self._turn_ready, proven)
             self._service.batcher.run(proven.model)
         except BaseException as error:
-            self._failure, self._hurry = error, True
-            loop.call_soon_threadsafe(self._stop.set)
+            fail(error)
 
     def _turn_ready(self, proven: startup.Proven) -> None:
         info, model = self._folder.info, proven.model

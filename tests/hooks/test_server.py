@@ -45,6 +45,12 @@ def test_an_exception_fails_its_request_and_a_hang_fails_liveness(hooked, tmp_pa
         assert server.http.get("/v2/health/live").status_code == post(10).status_code == 503
 
 
+def test_a_hang_fails_the_build_with_its_line(hooked, monkeypatch):
+    monkeypatch.setenv("TORCHCRATE_INFERENCE_TIMEOUT", "1")
+    with pytest.raises(StepError, match=r"mine\.py:3: preprocess did not finish within 1 s"):
+        hooked("import time\ndef preprocess(picture):\n    time.sleep(600)")
+
+
 def test_a_result_in_the_order_of_a_set_is_refused(hooked):
     with pytest.raises(StepError, match="another result each time"):
         hooked("def postprocess(a, o, p): return list(set('abcdefghijklmnop'))")

@@ -16,6 +16,7 @@ from PIL import Image
 
 from tests.preprocessing.pictures import saved
 from tests.serving import folders
+from tests.serving.process import PATIENCE
 from torchcrate.builder.cli.predict import predict_command
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.serving.checks.startup import SelfCheckError
@@ -28,6 +29,7 @@ from torchcrate.serving.server.config import Config
 from torchcrate.serving.tasks.base import Options
 
 IMAGES_COMMAND = [sys.executable, "-m", "torchcrate.serving.predict.main"]
+HURRIED = {"INFERENCE_TIMEOUT": "1", "HOST": "127.0.0.1", "PORT": "0"}
 
 
 @pytest.fixture(scope="module")
@@ -228,10 +230,55 @@ def postprocess(answer, outputs, picture):
 """
 
 
+def hooked(tmp_path, code):
+    """A model with this postprocess hook, and pictures that are 4, 5 and 6 pixels wide."""
+    hooks = HooksFile(name="hooks.py", sha256=hashlib.sha256(code).hexdigest(), functions=("postprocess",))
+    model = write(folders.classifier(tmp_path / "model", hooks=hooks), {"hooks.py": code})
+    files = {f"{side}.png": saved(Image.new("RGB", (side, 4))) for side in (4, 5, 6)}
+    return model, write(tmp_path / "top", files)
+
+
+def at_width(width, statement):
+    return f"""import time
+from torchcrate.preprocessing.errors import PictureError
+def postprocess(answer, outputs, picture):
+    if picture.width == {width}:
+        {statement}
+    return 1
+""".encode()
+
+
+def test_a_hook_that_refuses_without_a_reason_gives_an_error_line(tmp_path):
+    lines, result = predict(*hooked(tmp_path, at_width(5, "raise PictureError")))
+    assert ["error" in line for line in lines] == [False, True, False]
+    assert isinstance(result.exception, InputError)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "width"),
+    [
+        (IMAGES_COMMAND, 5),
+        ([sys.executable, "-c", "from torchcrate.builder.cli import main; main()", "predict"], 5),
+        ([sys.executable, "-m", "torchcrate.serving.main"], 60),
+    ],
+)
+def test_a_hook_that_hangs_ends_the_run_or_the_servers_start(tmp_path, command, width):
+    model, top = hooked(tmp_path, at_width(width, "time.sleep(600)"))
+    is_sample = width == 60
+    done = subprocess.run(
+        [*command, model, *([] if is_sample else [top])],
+        env=os.environ | {f"TORCHCRATE_{name}": value for name, value in HURRIED.items()},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert done.returncode == 1 and "hooks.py:5: postprocess did not finish" in done.stderr
+    assert is_sample or str(top / "5.png") in done.stderr
+
+
 def test_a_hook_may_print_and_fails_only_its_own_file(tmp_path):
-    hooks = HooksFile(name="hooks.py", sha256=hashlib.sha256(HOOKS).hexdigest(), functions=("postprocess",))
-    model = write(folders.classifier(tmp_path / "model", hooks=hooks), {"hooks.py": HOOKS})
-    top = write(tmp_path / "top", {f"{side}.png": saved(Image.new("RGB", (side, 4))) for side in (4, 5, 6)})
+    model, top = hooked(tmp_path, HOOKS)
     (first, failed, last), result = predict(model, top)
     assert (first["result"], last["result"]) == ([4, -12], [6, 12])
     assert "hooks.py:4" in failed["error"] and isinstance(result.exception, StepError)

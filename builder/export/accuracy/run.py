@@ -13,7 +13,7 @@ from torchcrate.builder.export.accuracy.base import Metric
 from torchcrate.builder.export.accuracy.hooked import Measurement
 from torchcrate.preprocessing.decode import range_warning
 from torchcrate.preprocessing.errors import PictureError
-from torchcrate.serving import runtimes
+from torchcrate.serving import runtimes, watchdog
 from torchcrate.serving.errors import HookError
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.predictor import Hooked, Predictor
@@ -45,6 +45,7 @@ def measure(path: Path, metric: Metric) -> dict[str, Any]:
 
 @contextmanager
 def _naming(file: Path) -> Iterator[None]:
+    watchdog.picture.set(str(file))
     try:
         yield
     except PictureError as error:
