@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import inspect
 import math
+import re
 import sys
 import threading
 import traceback
@@ -36,6 +37,7 @@ _NOT_INSTALLED = (
     "List its package in the file that REQUIREMENTS names. Of your own files, only the hooks file is shipped."
 )
 _IMPORT_SECONDS = 120  # a large library takes far longer to import than to use
+_LIKE_A_HOOK = re.compile("(pre|post)_?process", re.IGNORECASE)
 _importing = threading.Lock()
 
 
@@ -62,6 +64,11 @@ class Hooks:
         forms = {name: f"def {name}({', '.join(arguments)})" for name, arguments in _ARGUMENTS.items()}
         if not self.functions:
             raise HookError(f"{path.name} defines no hook. Write `{'`, `'.join(forms.values())}` or both.")
+        used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        for name in sorted(self._lines.keys() - used):
+            like = _LIKE_A_HOOK.match(name)
+            if like and (meant := f"{like[1].lower()}process") not in self.functions:
+                raise self._fault(name, f"would never be called. Name it {meant}, or remove it")
         for name, function in self.functions.items():
             if not _takes(function, _ARGUMENTS[name]):
                 raise self._fault(name, f"must be a plain function: `{forms[name]}`")

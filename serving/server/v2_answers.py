@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from torchcrate.serving import tasks
+from torchcrate.serving import logs, tasks
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
@@ -63,6 +63,8 @@ async def answer(
     if isinstance(request, PictureRequest):
         content = await _answer_pictures(service, claim, request, encode)
     else:
+        if service.info.hooks:
+            logs.seldom("hooks skipped", reason="A request sent a tensor, and hooks apply only to pictures.")
         # The inputs take the body's place, and `0,` is shorter than its float.
         claim.add(max(0, request.inputs.nbytes - claim.size))
         content = await _answer_tensors(service, claim, request, encode)

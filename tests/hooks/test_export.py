@@ -65,6 +65,7 @@ def test_an_array_is_the_models_input_and_a_picture_may_be_the_result(hooked):
         (f"{POST}if not answer:\n        import absent_package\n    return 1", "mine.py:3: .*REQUIREMENTS"),
         ("x = 1\ndef postprocess(:", "mine.py:2: .*SyntaxError"),
         ("def post_process(a, b, c): ...", "defines no hook"),
+        (f"{PRE}return picture\ndef post_process(a, b, c): ...", "mine.py:3: .*Name it postprocess"),
         ("\n\ndef postprocess(answer): ...", r"mine.py:1: .*\(answer, outputs, picture\)"),
         (f"async {PRE}return picture", "plain function"),
         (f"{POST}x = 1\n    return answer['nope']", "mine.py:3: postprocess raised KeyError"),

@@ -130,6 +130,17 @@ def test_a_message_counts_while_it_is_awaited_and_may_not_stall(limited, client)
         released.set()
 
 
+def test_calls_that_wait_for_their_turn_count_too(limited, client):
+    released = threading.Event()
+    try:
+        stalled = [client.stub(kind="stream_unary").future(iter(released.wait, True)) for _ in range(12)]
+        # Eight are read at a time, and each of the others may have sent a quarter of a MiB.
+        until(lambda: limited.metric("torchcrate_memory_used_bytes", share="buffer") == (8 * 8 + 1) * MIB)
+        assert all(call.code() != grpc.StatusCode.OK for call in stalled)
+    finally:
+        released.set()
+
+
 def test_a_request_id_is_taken_or_made_and_logged(limited, client):
     _, call = client.stub().with_call(pictures(CAT), metadata=[("x-request-id", "order 17")])
     assert dict(call.trailing_metadata()) == {

@@ -1,3 +1,4 @@
+import base64
 import json
 import signal
 import socket
@@ -36,7 +37,8 @@ def test_sigterm_turns_unready_answers_what_was_accepted_and_exits_0(folder, tmp
     with started(folder, tmp_path, RIGGED) as server:
         with server.busy(RED) as first:
             uploading = server.begin(RED[:20], headers={"Content-Length": str(len(RED))})
-            sent = [first, *(server.begin(RED) for _ in range(9))]
+            as_json = b'{"image": "%b"}' % base64.b64encode(RED)
+            sent = [first, *(server.begin(body) for body in [RED, RED, as_json] * 3)]
             server.wait_until_queued(10)
             server.process.send_signal(signal.SIGTERM)
             server.wait_for("stopping")
