@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
@@ -28,6 +29,17 @@ def tagger(exported):
 
 def test_every_metric_that_a_task_names_exists():
     assert {tasks.named(name).metric for name in tasks.TASKS} == {*METRICS, None}
+
+
+def test_a_lone_score_decides_between_two_folders(exported, tmp_path):
+    model = nn.Sequential(*strongest_channel(), nn.Linear(3, 1))
+    model[2].weight.data[0], model[2].bias.data[0] = torch.tensor([9.0, -9, 0]), 0
+    for name, colour in {"ripe/a": "red", "ripe/b": "green", "unripe/a": "green"}.items():
+        write(tmp_path / f"{name}.png", Image.new("RGB", (8, 8), colour))
+    named, unnamed = (exported(model, labels, task="classification") for labels in (["ripe"], None))
+    assert by_class(measured(named, tmp_path)) == {"ripe": 0.5, "unripe": 1}
+    assert by_class(measured(unnamed, tmp_path)) == {"ripe": 0.5, "unripe": 0}
+    assert "one score" in refused(exported(model, ["rotten"]), tmp_path)
 
 
 def test_a_table(tagger, tmp_path):
