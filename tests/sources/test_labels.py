@@ -71,6 +71,8 @@ def test_forms_in_each_encoding(read, suffix, text):
     [
         ("txt", "tench, Tinca tinca\ngoldfish\n", ("tench, Tinca tinca", "goldfish")),
         ("txt", "10 euro\n20 euro\n", ("10 euro", "20 euro")),
+        ("txt", "0 fingers\n1 finger\n2 fingers\n", ("0 fingers", "1 finger", "2 fingers")),
+        ("txt", "1 star\n2 stars\n3 stars\n", ("1 star", "2 stars", "3 stars")),
         ("txt", "grade 0\ngrade 1\n", ("grade 0", "grade 1")),
         ("txt", "0\n1\n2\n", ("0", "1", "2")),
         ("txt", "label\nbottle\n", ("label", "bottle")),

@@ -51,6 +51,8 @@ def _with_ids(lines: list[str]) -> Labels | None:
     last = [(match[2], match[1]) for match in _all(_NUMBER_LAST, body)]
     for pairs in filter(None, (first, last)):
         ids = sorted(int(index) for index, _ in pairs)
+        if len(pairs) > 1 and len({name.removesuffix("s") for _, name in pairs}) == 1:
+            continue  # `0 fingers`, `1 finger`
         are_distinct = 2 * len({name for _, name in pairs}) > len(pairs) > 1
         if pairs is first and (ids[0] == 0 or (ids[0] == 1 and are_distinct)):
             return numbered(pairs)
