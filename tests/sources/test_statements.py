@@ -58,6 +58,18 @@ def test_a_stated_recipe(saved, beside, allow_pickle):
     assert "recipe is assumed" not in notes(model)
 
 
+@pytest.mark.parametrize(
+    ("config", "channels"),
+    [
+        ({"data_preprocessor": {**DATA, "to_rgb": False}}, "bgr"),
+        ({"data_preprocessor": {**DATA, "to_rgb": True}}, "rgb"),
+        ({"INPUT": {**DATA, "FORMAT": "BGR"}}, "bgr"),
+    ],
+)
+def test_a_stated_order_of_channels(saved, config, channels):
+    assert loaded(MODEL, checkpoint=saved(cfg=config)).recipe.channels == channels
+
+
 def test_metrics_are_not_a_recipe(saved):
     model = loaded(MODEL, checkpoint=saved(mean=0.9, std=0.1, metrics={"mean": [0.1] * 3}))
     assert model.recipe.mean == (0.485, 0.456, 0.406) and model.recipe.std == (0.229, 0.224, 0.225)

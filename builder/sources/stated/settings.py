@@ -64,6 +64,8 @@ def _recipe(stated: Stated, draft: "Draft", settings: ModelSettings) -> dict[str
     found = {name: statement for name in _PLAIN if (statement := get(name, name))}
     if (count := get("in_chans", "channels")) and count.value == 1:
         found["channels"] = Statement("grey", count.where)
+    elif order := get("channels", "channels"):
+        found["channels"] = order
     if mode := get("crop_mode", "fit"):
         if mode.value not in _FITS:
             raise InputError(

@@ -35,6 +35,7 @@ _KEYS = {
     "pooling": ("gp", "global_pool", "pooling", "pool_type", "pool"),
     "multi_label": ("problem_type", "multi_label", "multilabel", "is_multilabel", "task", "task_type"),
 }
+_CHANNEL_KEYS = ("channel_order", "color_space", "input_format", "format", "to_rgb", "bgr_to_rgb")
 _WORDS = {
     "crop_mode": ("center", "squash", "border"),
     "interpolation": ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"),
@@ -164,14 +165,23 @@ def _facts(section: Mapping[str, Any], is_top: bool) -> Iterator[tuple[str, str,
             if (value := _value(fact, written)) is not None:
                 yield fact, key, value
                 break
+    for key in _CHANNEL_KEYS:
+        # OpenMMLab reads pictures as BGR, and says beside the mean whether it turns them round.
+        is_kept = key.endswith("to_rgb") and "mean" in section and _word(section.get(key)) == "false"
+        if is_kept or _word(section.get(key)) == "bgr":
+            yield "channels", key, "bgr"
     size = _numbers(section.get("input_size"))
     if len(size) == 3 and size[0] == 1:
         yield "in_chans", "input_size", 1
 
 
+def _word(written: Any) -> str:
+    return str(written).lower() if isinstance(written, str | bool) else ""
+
+
 def _value(fact: str, written: Any) -> Any:
     """In one spelling, so that statements compare. None for a value that states nothing."""
-    word = str(written).lower() if isinstance(written, str | bool) else ""
+    word = _word(written)
     if fact in _WORDS:
         word = {"mean": "avg", "average": "avg"}.get(word, word)
         return word if word in _WORDS[fact] else None
