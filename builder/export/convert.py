@@ -31,6 +31,7 @@ from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.runtimes.pytorch import Torch
 from torchcrate.serving.runtimes.pytorch.private_api import fusers_restored
 from torchcrate.serving.runtimes.pytorch.torchscript import quietly
+from torchcrate.serving.tasks.summary import for_report
 
 _ANSWER_FILE = "answer.json"
 
@@ -132,7 +133,7 @@ def write_folder(
         "provenance": proved.provenance,
         "library": proved.report,
         "notes": [*loaded.notes, *dim, *scores, *saved.notes, *proved.notes],
-        "prediction": Predictor(folder.info).postprocess(verified.sample_row, prepared),
+        "prediction": for_report(Predictor(folder.info).postprocess(verified.sample_row, prepared)),
     }
 
 

@@ -20,6 +20,7 @@ from torchcrate.serving.checks import selfcheck, stored_answer
 from torchcrate.serving.errors import HookError
 from torchcrate.serving.folder import INFO_FILE, Basis, HooksFile, ModelFolder, ModelInfo
 from torchcrate.serving.predictor import Hooked, Predictor
+from torchcrate.serving.tasks.summary import for_report
 
 _STEADY = "The image replays the sample, so a hook must not depend on chance, the time or the order of a set."
 
@@ -54,7 +55,7 @@ def attach(
     prepared, row = selfcheck.read_proof(folder)
     predictor = Predictor.of(folder)
     try:
-        prediction = predictor.as_object(predictor.postprocess(row, prepared))
+        prediction = for_report(predictor.as_object(predictor.postprocess(row, prepared)))
     except PictureError as error:
         raise _refused(error) from error
     assert folder.answer_file

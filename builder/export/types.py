@@ -41,7 +41,7 @@ class Export:
     """A verified model folder in the cache.
 
     `report` is JSON for `report.json`, with at least `device` (where the checks ran), `error` (the largest
-    relative one), `tolerance`, and `prediction` (the sample's, as `predict` gives it).
+    relative one), `tolerance`, and `prediction` (the sample's, as `predict` gives it, less `png`).
     """
 
     folder: ModelFolder

@@ -16,6 +16,7 @@ from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.runtimes.base import Model
+from torchcrate.serving.tasks.summary import for_report
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def check(
                 worst = max(worst, gap.error)
     try:
         stored_answer.require_same(folder, expected, sample)
-        prediction = predictor.as_object(predictor.postprocess(rows[0], sample))
+        prediction = for_report(predictor.as_object(predictor.postprocess(rows[0], sample)))
     except (FolderError, HookError) as error:
         return Verdict(False, worst, tolerance, done, str(error))
     return Verdict(True, worst, tolerance, done, prediction=prediction)

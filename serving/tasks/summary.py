@@ -8,6 +8,13 @@ _SHOWN = 3
 _CHARACTERS = 100
 
 
+def for_report(answer: dict[str, Any]) -> dict[str, Any]:
+    """Without the PNG of an answer or a hook's result that is a picture, which can take megabytes."""
+    if isinstance(result := answer.get("result"), dict):
+        return {**answer, "result": {key: value for key, value in result.items() if key != "png"}}
+    return {key: value for key, value in answer.items() if key != "png"}
+
+
 def describe(answer: dict[str, Any] | None) -> str:
     """The best few classes or detections, a segmenter's largest classes, or else the answer's size."""
     answer = answer or {}
@@ -22,7 +29,7 @@ def describe(answer: dict[str, Any] | None) -> str:
             )
     if vector := answer.get("embedding"):
         return f"a vector of {len(vector)} values, with a length of {math.hypot(*vector):.4g}"
-    return _picture(answer) if "png" in answer else "no classes"
+    return _picture(answer) if "native_size" in answer else "no classes"
 
 
 def _picture(answer: dict[str, Any]) -> str:

@@ -38,9 +38,10 @@ def picture(tmp_path):
 def checked(model, task):
     """The folder, and the summary's line for the self-check's answer."""
     settings = ModelSettings(task=task, image_size=32, fit="stretch", resize=32, mean=0, std=1, device="cpu")
-    folder = export_module(model, settings).folder
+    folder = (export := export_module(model, settings)).folder
     verdict = selfcheck.check(runtimes.load(folder, "cpu"), folder)
     assert verdict.passed, verdict.reason
+    assert "png" not in verdict.prediction | export.report["prediction"]
     return folder, describe(verdict.prediction)
 
 
