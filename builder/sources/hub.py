@@ -41,6 +41,12 @@ def commit_of(repo: str, revision: str | None, pinned: Mapping[str, str]) -> str
     return commit
 
 
+def pin_of(source: str) -> dict[str, str]:
+    """What a lock file keeps of a model's weights: the commit by its repository, if they are the hub's."""
+    found = re.fullmatch(r"hf:(.+)@([0-9a-f]{40})", source)
+    return {found[1]: found[2]} if found else {}
+
+
 def _resolved(repo: str, revision: str | None, pin: str | None) -> str:
     if revision and re.fullmatch("[0-9a-f]{40}", revision):
         return revision

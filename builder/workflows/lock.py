@@ -1,6 +1,5 @@
 """Writing `torchcrate.lock`."""
 
-import re
 from collections.abc import Sequence
 
 from torchcrate.builder import ownership, progress
@@ -29,8 +28,7 @@ def lock(variants: Sequence[Settings]) -> Lock:
     for settings in variants:
         check_image_settings(settings)
         folder = export_model(settings.model, new.weights, user_packages_for(settings, new)).folder
-        if source := re.fullmatch(r"hf:(.+)@([0-9a-f]{40})", folder.info.weights.source):
-            new.weights[source[1]] = source[2]
+        new.weights.update(hub.pin_of(folder.info.weights.source))
         engine = connect()
         image = build.under_lock(folder, settings.image, old)
         key = base_key(image.base)

@@ -15,10 +15,13 @@ from tests.models.tiny import classifier
 from tests.sources.support import TINY, assert_same_weights, identity, loaded, notes, refusal
 from torchcrate.builder import cache
 from torchcrate.builder.errors import StepError
+from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import hub, identify
 from torchcrate.builder.sources.from_torchvision import zoo
 from torchcrate.builder.sources.from_torchvision.build import download
+from torchcrate.builder.sources.loading import load
+from torchcrate.builder.workflows.export import pinned_revisions
 
 MODEL = f"{TINY}:classifier"
 STATE = classifier(num_classes=2, seed=3).state_dict()
@@ -45,6 +48,9 @@ class Handler(BaseHTTPRequestHandler):
         body = server.files.get(self.path.rpartition("/")[2])
         if self.path.startswith("/api/models/team/net"):
             body = json.dumps({"id": "team/net", "sha": server.commit}).encode()
+        if self.path.startswith("/api/models/team/net/tree"):
+            files = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in server.files]
+            body = json.dumps(files).encode()
         self.send_response(200 if body else 404)
         self.send_header("X-Repo-Commit", server.commit)
         self.send_header("Content-Length", str(len(body or b"")))
@@ -117,6 +123,25 @@ def test_a_pin_does_not_override_another_revision(server):
     assert hub.commit_of("team/net", "v2", pinned) == server.commit
     server.requests = 0
     assert hub.commit_of("team/net", "v2", pinned) == server.commit and server.requests == 0
+
+
+@pytest.mark.slow
+def test_a_lock_file_holds_a_transformers_model_at_its_commit(server, tmp_path):
+    from tests.sources import transformers_models as models
+
+    def publish(commit, **config):
+        folder = models.saved(lambda: models.vit(**config), tmp_path / commit[0])
+        server.commit, server.files = commit, {file.name: file.read_bytes() for file in folder.iterdir()}
+        hub.forget_revisions()
+
+    settings, file = ModelSettings(model="hf:team/net"), tmp_path / "torchcrate.lock"
+    publish("a" * 40, id2label={0: "old", 1: "older"})
+    Lock(weights=hub.pin_of(load(settings, {}).weights.source)).write(file)
+    assert pinned_revisions(file) == {"team/net": "a" * 40}
+    publish("b" * 40, id2label={0: "new", 1: "newer"})
+    assert load(settings, pinned_revisions(file)).labels == ("old", "older")
+    assert load(settings, {}).labels == ("new", "newer")
+    assert identify(settings, pinned_revisions(file)) != identify(settings, {})
 
 
 def test_an_unknown_repository(server):
