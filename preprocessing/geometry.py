@@ -1,5 +1,6 @@
 """Where a picture lands in the input. Arithmetic only; every pair is (height, width)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchcrate.preprocessing.recipe import Placement, Recipe
@@ -23,7 +24,8 @@ def lay_out(picture: tuple[int, int], recipe: Recipe) -> Layout:
     if recipe.fit == "pad":
         if recipe.short_side:
             return Layout(picture, _by_short_side(picture, recipe.short_side, recipe.size), (0, 0))
-        return Layout(picture, _within(picture, recipe.size), (0, 0))
+        rounded = int if recipe.rounding == "transformers" else round
+        return Layout(picture, _within(picture, recipe.size, rounded), (0, 0))
     scaled = _scaled(picture, recipe)
     top, left = (_centred(length, window, recipe) for length, window in zip(scaled, recipe.size, strict=True))
     return Layout(picture, scaled, (top, left))
@@ -48,10 +50,12 @@ def _covering(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, in
     return frame[1] * height // width, frame[1]
 
 
-def _within(picture: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]:
-    """Rounded as in Ultralytics' LetterBox."""
+def _within(
+    picture: tuple[int, int], frame: tuple[int, int], rounded: Callable[[float], int] = round
+) -> tuple[int, int]:
+    """Ultralytics' LetterBox rounds to the nearest, and transformers down."""
     scale = min(frame[0] / picture[0], frame[1] / picture[1])
-    return max(1, round(picture[0] * scale)), max(1, round(picture[1] * scale))
+    return max(1, rounded(picture[0] * scale)), max(1, rounded(picture[1] * scale))
 
 
 def _by_short_side(picture: tuple[int, int], most: int, frame: tuple[int, int]) -> tuple[int, int]:

@@ -27,7 +27,8 @@ from torchcrate.serving.tasks.base import Answer
 # Height and width. Odd sides show how a library rounds, and one picture is enlarged by most recipes.
 _TALL, _WIDE = (487, 331), (151, 346)
 # In levels of 255. One library's resize differs by a level in some values from one CPU to another.
-_MEAN_ERROR, _LARGEST_ERROR = 0.3, 32
+# One that resizes floats skips two roundings, which move a value by a third of a level on average.
+_MEAN_ERROR, _LARGEST_ERROR = 0.35, 32
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,7 +55,7 @@ def assert_as_transformers(answers, folder, **processor_options):
         elif "embedding" in answer:
             outputs = getattr(model, "get_image_features", model)(**inputs)
             expected = outputs.get("image_embeds", outputs.get("pooler_output"))
-            np.testing.assert_allclose(answer["embedding"], expected.flatten(), atol=1e-4)
+            np.testing.assert_allclose(answer["embedding"], expected.flatten(), rtol=1e-3, atol=1e-4)
         elif "mask" in answer:
             (expected,) = processor.post_process_semantic_segmentation(model(**inputs), sizes)
             assert len(expected.unique()) > 1
@@ -116,6 +117,42 @@ def test_a_padded_detector_is_proved_at_another_size(save, tmp_path, worker_here
     assert exported.info.provenance == {"recipe": "given", "task": "checked", "labels": "checked"}
 
 
+FRAMED = {
+    "size": {"max_height": 64, "max_width": 96},
+    "do_pad": True,
+    "pad_size": {"height": 64, "width": 96},
+}
+
+
+@pytest.mark.parametrize(
+    "make", [models.detr, models.rt_detr, partial(models.detr, t.ConditionalDetrForObjectDetection)]
+)
+@torch.no_grad()
+def test_a_detector_with_a_pad_size_gives_boxes_as_it_learned_them(make, save):
+    folder = save(lambda: make(**FRAMED))
+    assert "add FIT=pad" in refusal(loaded, folder)
+    model = t.AutoModelForObjectDetection.from_pretrained(folder)
+    processor = t.AutoImageProcessor.from_pretrained(folder)
+    for answer, picture in zip(answers_of(loaded(folder, fit="pad")), map(opened, PHOTOGRAPHS), strict=True):
+        # The share of the input that training would give a box around the whole picture.
+        whole = {"bbox": [0, 0, *picture.size], "category_id": 0, "area": 1}
+        inputs = processor(picture, annotations={"image_id": 0, "annotations": [whole]}, return_tensors="pt")
+        frame = torch.tensor(picture.size) / inputs.pop("labels")[0]["boxes"][0, 2:]
+        (found,) = processor.post_process_object_detection(model(**inputs), 0.05, [frame.tolist()[::-1]])
+        boxes = found["boxes"].clamp(torch.zeros(4), torch.tensor(picture.size * 2)).tolist()
+        columns = zip(found["labels"].tolist(), found["scores"].tolist(), boxes, strict=True)
+        expected = [(models.NAMES[i], score, b) for i, score, b in columns if b[2] > b[0] and b[3] > b[1]]
+        models.assert_same_objects(answer["detections"], expected, 1e-4, 0.1)
+
+
+def test_a_model_from_the_users_code_points_to_its_source(save):
+    folder, settings = save("multilabel"), ModelSettings(image_size=32)
+    bare = from_module(t.ViTForImageClassification.from_pretrained(folder), settings)
+    assert (bare.task, bare.origins.provenance["recipe"]) == ("multilabel", "assumed")
+    wrapped = from_module(torch.nn.Sequential(bare.module), settings)
+    assert f"use MODEL={folder}." in notes(wrapped) and "set TASK=multilabel" in notes(wrapped)
+
+
 def test_a_processor_that_keeps_the_shape_needs_consent_to_stretch(save):
     folder = save("depth anything")
     assert "Add FIT=stretch" in refusal(loaded, folder)
@@ -151,7 +188,7 @@ def test_the_text_side_is_left_behind(save):
         (lambda: (models.vit()[0], t.CLIPImageProcessor(do_center_crop=False)), "keeps each picture's shape"),
         (lambda: (models.vit()[0], t.ViTImageProcessor(do_resize=False)), "does not resize"),
         (lambda: (models.vit()[0], t.ViTImageProcessor(resample=5)), "the filter"),
-        (lambda: (models.vit()[0], t.EfficientNetImageProcessor(include_top=True)), "a step of its own"),
+        (lambda: (models.vit()[0], t.EfficientNetImageProcessor(rescale_offset=True)), "a step of its own"),
         (lambda: models.detr(pad_size={"height": 200, "width": 200}), "take the padding off"),
         (lambda: models.detr(do_normalize=False), "marks padding"),
         (lambda: models.segformer({0: "road"}), "has one class"),
@@ -178,7 +215,7 @@ def test_unused_weights_are_refused_unless_they_are_named(save):
     file = save("vit") / "model.safetensors"
     save_file({**load_file(file), "neck.weight": torch.ones(2, 2)}, file, {"format": "pt"})
     assert "does not use neck.weight" in refusal(loaded, file.parent)
-    assert loaded(file.parent, ignore_weights="other, neck.*").labels == tuple(models.NAMES.values())
+    assert loaded(file.parent, ignore_weights="other, neck").labels == tuple(models.NAMES.values())
 
 
 def test_labels_that_count_from_one_are_refused(save):

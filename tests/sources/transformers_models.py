@@ -47,14 +47,16 @@ def clip(kind=t.CLIPModel):
 def detr(kind=t.DetrForObjectDetection, **processor):
     config = kind.config_class(backbone_config=t.ResNetConfig(**RESNET, out_features=["stage4"]), **DETR)
     size = {"shortest_edge": 90, "longest_edge": 150}
-    return kind(config), t.DetrImageProcessor(**{"size": size, **processor})
+    is_conditional = kind is t.ConditionalDetrForObjectDetection
+    maker = t.ConditionalDetrImageProcessor if is_conditional else t.DetrImageProcessor
+    return kind(config), maker(**{"size": size, **processor})
 
 
-def rt_detr(kind=t.RTDetrForObjectDetection):
+def rt_detr(kind=t.RTDetrForObjectDetection, **processor):
     config = kind.config_class(
         backbone_config=t.RTDetrResNetConfig(**RESNET, out_indices=[2, 3, 4]), **RT_DETR
     )
-    return kind(config), t.RTDetrImageProcessor(size={"height": 64, "width": 96})
+    return kind(config), t.RTDetrImageProcessor(**{"size": {"height": 64, "width": 96}, **processor})
 
 
 def segformer(names=NAMES):
@@ -82,7 +84,32 @@ def depth_anything():
     return t.DepthAnythingForDepthEstimation(config), processor
 
 
+def embedder(kind, processor=lambda: t.ViTImageProcessor(size=SQUARE), **config):
+    return lambda: (kind(kind.config_class(**config)), processor())
+
+
+def convnext_processor():
+    return t.ConvNextImageProcessor(size={"shortest_edge": 32})
+
+
+SWIN = {"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}
 MODELS = {
+    "swin": embedder(t.SwinModel, **SWIN),
+    "swin v2": embedder(t.Swinv2Model, **SWIN),
+    "convnext features": embedder(t.ConvNextModel, convnext_processor, **STAGES),
+    "convnext v2": embedder(t.ConvNextV2Model, convnext_processor, **STAGES),
+    "regnet": embedder(t.RegNetModel, convnext_processor, **RESNET, groups_width=8),
+    "bit": embedder(
+        t.BitModel, lambda: t.BitImageProcessor(**CROP), **RESNET, num_groups=2, layer_type="preactivation"
+    ),
+    "beit": embedder(t.BeitModel, lambda: t.BeitImageProcessor(size=SQUARE, do_center_crop=False), **VIT),
+    "deit": embedder(t.DeiTModel, lambda: t.DeiTImageProcessor(size=37, crop_size=SQUARE), **VIT),
+    "mobilenet": embedder(
+        t.MobileNetV2Model, lambda: t.MobileNetV2ImageProcessor(**CROP), depth_multiplier=0.1
+    ),
+    "dinov3": embedder(t.DINOv3ViTModel, **VIT, num_register_tokens=1),
+    "dinov3 convnext": embedder(t.DINOv3ConvNextModel, hidden_sizes=[8] * 4, depths=[1] * 4),
+    "conditional detr": lambda: detr(t.ConditionalDetrForObjectDetection),
     "vit": vit,
     "multilabel": lambda: vit(problem_type="multi_label_classification"),
     "one logit": lambda: vit(id2label={0: "flawed"}),
@@ -92,6 +119,7 @@ MODELS = {
         t.ConvNextImageProcessor(size={"shortest_edge": 32}),
     ),
     "bgr": lambda: (vit()[0], t.MobileViTImageProcessor(**CROP)),
+    "divided twice": lambda: (vit()[0], t.EfficientNetImageProcessor(size=SQUARE, include_top=True)),
     "unscaled": lambda: (
         vit()[0],
         t.ViTImageProcessor(size=SQUARE, do_rescale=False, image_mean=99, image_std=60),

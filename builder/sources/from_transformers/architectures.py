@@ -8,18 +8,35 @@ from torchcrate.builder.errors import InputError
 # How each detector's processor reads the logits: a softmax whose last class is "no object", or the best
 # pairs of query and class under a sigmoid.
 SOFTMAX_DETECTORS = ("DetrForObjectDetection", "TableTransformerForObjectDetection")
-SIGMOID_DETECTORS = ("RTDetrForObjectDetection", "RTDetrV2ForObjectDetection")
+SIGMOID_DETECTORS = (
+    "ConditionalDetrForObjectDetection",
+    "RTDetrForObjectDetection",
+    "RTDetrV2ForObjectDetection",
+)
+# These read a pixel mask, which tells the picture from its padding.
+MASKED_DETECTORS = (*SOFTMAX_DETECTORS, "ConditionalDetrForObjectDetection")
 _TASKS = {
     "detection": (*SOFTMAX_DETECTORS, *SIGMOID_DETECTORS),
     "embedding": (
+        "BeitModel",
+        "BitModel",
         "CLIPModel",
         "CLIPVisionModel",
         "CLIPVisionModelWithProjection",
+        "ConvNextModel",
+        "ConvNextV2Model",
+        "DINOv3ConvNextModel",
+        "DINOv3ViTModel",
+        "DeiTModel",
         "Dinov2Model",
         "Dinov2WithRegistersModel",
+        "MobileNetV2Model",
+        "RegNetModel",
         "ResNetModel",
         "SiglipModel",
         "SiglipVisionModel",
+        "SwinModel",
+        "Swinv2Model",
         "ViTModel",
     ),
     "segmentation": ("SegformerForSemanticSegmentation",),

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torchcrate.builder.sources.from_transformers import architectures, library,
 from torchcrate.builder.sources.from_transformers.files import Files
 from torchcrate.builder.sources.from_transformers.recipes import recipe_of
 from torchcrate.builder.sources.recipes import overridden
+from torchcrate.builder.sources.state_dict import is_ignored
 from torchcrate.serving import tasks
 
 _LIBRARIES: dict[str, type[library.Transformers]] = {
@@ -32,6 +32,7 @@ _LIBRARIES: dict[str, type[library.Transformers]] = {
 # A text side, and a count that batch norms keep.
 _UNNEEDED = ("text_model.*", "text_projection.*", "logit_scale", "logit_bias", "*.num_batches_tracked")
 _KEYS_SHOWN = 3
+_CONDITIONAL_DETR_KEEPS = 100
 
 
 def draft(found: Files, settings: ModelSettings) -> Draft:
@@ -42,13 +43,19 @@ def draft(found: Files, settings: ModelSettings) -> Draft:
             found.folder, trust_remote_code=settings.trust_remote_code
         )
         notes = _stretch_if_asked(processor, found.title, settings)
-        recipe = recipe_of(processor, found.title, architecture in architectures.SOFTMAX_DETECTORS)
+        recipe = recipe_of(processor, found.title, architecture in architectures.MASKED_DETECTORS)
+    kind = _LIBRARIES[task]
+    if recipe.fit == "pad" and not recipe.short_side:
+        notes.append(_pad_if_asked(kind, found.title, settings))
+        kind = library.FramedDetector
     model = _model(found, settings)
     if recipe.short_side:
-        padding.check(model, overridden(recipe, settings), found.title)
+        padding.check_backbone(model, found.title)
+    if recipe.fit == "pad" and architecture in architectures.MASKED_DETECTORS:
+        padding.check_mean(overridden(recipe, settings), found.title)
     has_classes = tasks.named(task).has_classes
     labels = _labels(model.config, found.title) if has_classes else None
-    judge = _LIBRARIES[task](processor, model, recipe)
+    judge = kind(processor, model, recipe)
     if isinstance(judge, library.Segmenter):
         notes += _segmenter_notes(model, processor, found.title)
     return Draft(
@@ -79,6 +86,26 @@ def _stretch_if_asked(processor: Any, title: str, settings: ModelSettings) -> li
     return ["With FIT=stretch, the answers are those of transformers with keep_aspect_ratio=False."]
 
 
+def _pad_if_asked(kind: type[library.Transformers], title: str, settings: ModelSettings) -> str:
+    """Only the user knows whether the processor padded in training too, which decides what a box means."""
+    if kind is not library.Detector:
+        raise InputError(
+            f"The processor of {title} pads, and its postprocessing does not take the padding off.",
+            "If the model is also right with stretched pictures, save it with a processor that gives them.",
+        )
+    if settings.fit != "pad":
+        raise InputError(
+            f"The processor of {title} has a pad_size, and transformers' pipeline does not take that "
+            "padding off the boxes.",
+            "If the model was trained with this processor, add FIT=pad. Its boxes then count as shares of "
+            "the padded input, as they did in training.",
+        )
+    return (
+        "With FIT=pad, the boxes count as shares of the padded input, as in training. They are those of "
+        "post_process_object_detection for the picture with its padding, and not those of the pipeline."
+    )
+
+
 def _model(found: Files, settings: ModelSettings) -> Any:
     name = architectures.architecture_of(found.config)
     own_code = (auto for auto, path in found.config.get("auto_map", {}).items() if path.endswith(f".{name}"))
@@ -100,12 +127,12 @@ def _model(found: Files, settings: ModelSettings) -> Any:
             f"{found.title} has no weights that fit {_some(fresh)} of {name}, so those would be random.",
             "Check `architectures` and `id2label` in config.json, or save the trained model again.",
         )
-    ignored = (*_UNNEEDED, *(glob.strip() for glob in (settings.ignore_weights or "").split(",")))
-    if unused := {key for key in report["unexpected_keys"] if not any(fnmatchcase(key, g) for g in ignored)}:
+    ignored = (*_UNNEEDED, *filter(None, map(str.strip, (settings.ignore_weights or "").split(","))))
+    if unused := {key for key in report["unexpected_keys"] if not is_ignored(key, ignored)}:
         raise InputError(
             f"{name} does not use {_some(unused)} of {found.title}, so it may be the wrong class.",
             "Check `architectures` in config.json. If the answers do not need them, name them in "
-            "IGNORE_WEIGHTS, as keys or globs with commas.",
+            "IGNORE_WEIGHTS, as keys, modules or globs with commas.",
         )
     return model.eval()
 
@@ -139,8 +166,11 @@ def _segmenter_notes(model: Any, processor: Any, title: str) -> list[str]:
 def _wrapped(judge: library.Transformers, architecture: str) -> nn.Module:
     """The module to export, whose outputs are those of `judge.row`."""
     if isinstance(judge, library.Detector):
-        kind = padding.PaddedDetections if judge.recipe.short_side else wrappers.Detections
-        return kind(judge.model, by_sigmoid=architecture in architectures.SIGMOID_DETECTORS)
+        kind = wrappers.Detections
+        if judge.recipe.fit == "pad" and architecture in architectures.MASKED_DETECTORS:
+            kind = padding.PaddedDetections if judge.recipe.short_side else padding.MaskedDetections
+        most = _CONDITIONAL_DETR_KEEPS if architecture.startswith("Conditional") else None
+        return kind(judge.model, architecture in architectures.SIGMOID_DETECTORS, most)
     if isinstance(judge, library.Embedder):
         return wrappers.Embedding(judge.model)
     return wrappers.OneOutput(judge.model, judge.output)

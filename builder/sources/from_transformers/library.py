@@ -94,16 +94,43 @@ class Detector(Transformers):
         (found,) = self.processor.post_process_object_detection(outputs.outputs, -1, [outputs.input_size])
         return {name: found[name].numpy() for name in ("boxes", "labels", "scores")}
 
+    def frame(self, outputs: Run, picture: Image.Image) -> tuple[float, float]:
+        """The size, in the picture's pixels, of which the boxes are shares."""
+        return outputs.input_size if _stands_for_the_input(picture, outputs) else picture.size[::-1]
+
     def postprocess(self, outputs: Run, picture: Image.Image) -> Answer:
-        size = (picture.height, picture.width)
-        # Where the user changed the recipe, a blank picture stands for the input, with its padding.
-        frame = size if picture.getbbox() or size != outputs.padded_size else outputs.input_size
+        size, frame = (picture.height, picture.width), self.frame(outputs, picture)
         (found,) = self.processor.post_process_object_detection(outputs.outputs, Options().min_score, [frame])
         columns = (found[name].tolist() for name in ("labels", "scores", "boxes"))
         items = [
             {**self.named(i), "score": score, "box": box} for i, score, box in zip(*columns, strict=True)
         ]
         return {"size": list(size), "detections": sorted(items, key=lambda item: -item["score"])}
+
+
+class FramedDetector(Detector):
+    """The processor has a `pad_size`, and gives training its boxes as shares of the padded input."""
+
+    @torch.no_grad()
+    def run(self, inputs: Batch) -> Run:
+        rows, columns = np.nonzero(inputs.any(axis=0))
+        mask = torch.zeros(1, *inputs.shape[-2:], dtype=torch.long)
+        mask[:, : rows.max(initial=0) + 1, : columns.max(initial=0) + 1] = 1
+        outputs = self.model(pixel_values=torch.tensor(inputs)[None], pixel_mask=mask, return_dict=True)
+        return Run(outputs, inputs.shape[-2:], inputs.shape[-2:])
+
+    def frame(self, outputs: Run, picture: Image.Image) -> tuple[float, float]:
+        if _stands_for_the_input(picture, outputs):
+            return outputs.padded_size
+        height, width = self.processor(picture, do_pad=False, return_tensors="pt")["pixel_values"].shape[-2:]
+        return picture.height * outputs.padded_size[0] / height, picture.width * outputs.padded_size[
+            1
+        ] / width
+
+
+def _stands_for_the_input(picture: Image.Image, outputs: Run) -> bool:
+    """Where the user changed the recipe, a blank picture stands for the input, with its padding."""
+    return not picture.getbbox() and (picture.height, picture.width) == outputs.padded_size
 
 
 class Segmenter(Transformers):

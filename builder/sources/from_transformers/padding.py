@@ -19,14 +19,17 @@ from torchcrate.preprocessing.recipe import Recipe
 _RESNET_LAYERS = ("Conv2d", "BatchNorm2d", "MaxPool2d", "ReLU", "Identity")
 
 
-class PaddedDetections(Detections):
-    """The picture lies at the top left, and ends where only zeros follow."""
+class MaskedDetections(Detections):
+    """For a model that learned with its padding: it only gets the pixel mask."""
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        filled = (images != 0).any(1)
-        height, width = _extent(filled.any(2)), _extent(filled.any(1))
-        rows, columns = (torch.arange(images.shape[axis], device=images.device) for axis in (2, 3))
-        mask = (rows < height)[:, :, None] & (columns < width)[:, None, :]
+        outputs = self.model(pixel_values=images, pixel_mask=_picture_in(images)[0], return_dict=True)
+        return self.decoded(outputs, images.shape[2], images.shape[3])
+
+
+class PaddedDetections(Detections):
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        mask, height, width = _picture_in(images)
 
         def zeroed(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             return inputs[0] * _scaled(mask, inputs[0])[:, None]
@@ -44,14 +47,25 @@ class PaddedDetections(Detections):
         return self.decoded(outputs, height, width)
 
 
-def check(model: Any, recipe: Recipe, title: str) -> None:
-    """Refuse a model or recipe for which the padding would change the answer."""
+def _picture_in(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Its mask, height and width. The picture lies at the top left, and ends where only zeros follow."""
+    filled = (images != 0).any(1)
+    height, width = _extent(filled.any(2)), _extent(filled.any(1))
+    rows, columns = (torch.arange(images.shape[axis], device=images.device) for axis in (2, 3))
+    return (rows < height)[:, :, None] & (columns < width)[:, None, :], height, width
+
+
+def check_backbone(model: Any, title: str) -> None:
+    """Refuse a model for which the padding would change the answer."""
     layers = {type(part).__name__ for part in _backbone(model).modules() if not any(part.children())}
     if others := sorted(name for name in layers if not name.endswith(_RESNET_LAYERS)):
         raise InputError(
             f"The backbone of {title} has a {others[0]} layer, from which padding cannot be hidden.",
             "Save the model with a processor whose size has a height and a width.",
         )
+
+
+def check_mean(recipe: Recipe, title: str) -> None:
     levels = np.array(recipe.mean) * 255 / recipe.pixel_scale
     if recipe.pad_color is None and np.allclose(levels, levels.round(), rtol=0, atol=1e-3):
         raise InputError(

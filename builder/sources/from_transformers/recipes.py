@@ -48,6 +48,8 @@ def _for_pixels(processor: Any) -> Recipe:
         (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0, 1)
     )
     mean, std = (tuple((factor * np.broadcast_to(np.array(each, float), 3)).tolist()) for each in given)
+    if getattr(processor, "include_top", False):  # EfficientNet's divides a second time
+        std = tuple((np.array(std) * processor.image_std).tolist())
     return Recipe(
         (0, 0),
         (0, 0),
@@ -68,6 +70,9 @@ def _with_geometry(recipe: Recipe, processor: Any, takes_padding: bool) -> Recip
     crop = _stated(processor.crop_size) if getattr(processor, "do_center_crop", False) else None
     window = (crop["height"], crop["width"]) if crop else None
     padded = _stated(getattr(processor, "pad_size", None)) if getattr(processor, "do_pad", False) else None
+    if padded and size == {f"max_{side}": length for side, length in padded.items()} and not window:
+        frame = (padded["height"], padded["width"])
+        return replace(recipe, size=frame, resize=frame, fit="pad", pad_color=None)
     if padded and padded != size:
         raise _UnmatchedError(f"it pads to {padded}, and its postprocessing does not take the padding off")
     if size.keys() == {"height", "width"}:

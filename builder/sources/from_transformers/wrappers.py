@@ -31,9 +31,10 @@ class Embedding(nn.Module):
 class Detections(nn.Module):
     """Every query's box in the input's pixels, with a class and a score."""
 
-    def __init__(self, model: Any, by_sigmoid: bool) -> None:
+    def __init__(self, model: Any, by_sigmoid: bool, most: int | None) -> None:
+        """Under a sigmoid, the best `most` pairs of query and class are kept, or one for each query."""
         super().__init__()
-        self.model, self.by_sigmoid = model, by_sigmoid
+        self.model, self.by_sigmoid, self.most = model, by_sigmoid, most
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         outputs = self.model(pixel_values=images, return_dict=True)
@@ -43,7 +44,7 @@ class Detections(nn.Module):
         logits, boxes = outputs.logits.float(), outputs.pred_boxes.float()
         if self.by_sigmoid:
             _, queries, classes = logits.shape
-            scores, pairs = logits.sigmoid().flatten(1).topk(queries)
+            scores, pairs = logits.sigmoid().flatten(1).topk(min(self.most or queries, queries * classes))
             labels, boxes = pairs % classes, boxes.gather(1, (pairs // classes)[..., None].expand(-1, -1, 4))
         else:
             scores, labels = logits.softmax(-1)[..., :-1].max(-1)
