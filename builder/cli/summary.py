@@ -14,6 +14,7 @@ from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.tasks.summary import describe as describe_prediction
 
 Rows = list[tuple[str, str]]
+_NOT_CHECKED = "the answers are NOT checked: set the recipe that training used, or measure them with VALIDATE"
 
 
 def describe_recipe(recipe: Recipe) -> str:
@@ -54,6 +55,8 @@ def _model_rows(settings: Settings, export: Export) -> Rows:
     ]
     if accuracy := checks.get("accuracy"):
         rows.append(("accuracy", describe_accuracy(accuracy)))
+    elif (info.provenance or {}).get("recipe") == "assumed":
+        rows.append(("", _NOT_CHECKED))
     return rows
 
 

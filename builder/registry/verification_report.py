@@ -23,6 +23,8 @@ def report(image: Image, digest: str) -> dict[str, Any]:
         "artifact": info.file,
         "method": info.method,
         "weights": asdict(info.weights),
+        "provenance": info.provenance,
+        "library": info.library,
         "export": {name: checks.get(name) for name in _EXPORT_FIELDS},
         "accuracy": {name: accuracy.get(name) for name in fields} if accuracy else None,
         "smoke": asdict(image.smoke),

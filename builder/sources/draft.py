@@ -24,6 +24,8 @@ class Draft:
     recipe: Recipe | None = None
     # False where the recipe and labels are only the architecture's usual ones.
     is_certain: bool = False
+    # Those of "recipe" and "task" that the source has, but only as someone's assumption.
+    assumed: tuple[str, ...] = ()
     labels: tuple[str, ...] | None = None
     # True where the labels were saved with the weights.
     has_own_labels: bool = False

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +14,7 @@ from torchcrate.builder.sources.checkpoint.kinds import kind_of
 from torchcrate.builder.sources.draft import Draft
 from torchcrate.builder.sources.weights import Own, Random, WeightsSpec, existing_file
 from torchcrate.serving.errors import FolderError
-from torchcrate.serving.folder import INFO_FILE, ModelFolder
+from torchcrate.serving.folder import INFO_FILE, ModelFolder, ModelInfo
 
 _EXPORTED_SUFFIX = re.compile(r"_[gc]pu_\d+(?:x\d+)?_\d+$")
 
@@ -63,9 +63,23 @@ class TorchScriptFile(Source):
         draft = Draft(load_script(self.path), "torchscript")
         with suppress(FolderError):
             if (info := ModelFolder.open(self.path).info).file == self.path.name:
-                origin = info.weights
-                draft = Draft(
-                    draft.module, origin.source, origin.licence, info.task, info.recipe, True, info.labels
-                )
+                draft = _as_exported(draft, info, settings)
         stored = read_stored(self.weights(settings), settings, revisions)
         return stored.into(draft) if stored else draft
+
+
+def _as_exported(draft: Draft, info: ModelInfo, settings: ModelSettings) -> Draft:
+    if info.hooks and not settings.hooks:
+        draft.notes.append(
+            "This file was exported with HOOKS, which it does not hold. Without them, the answers differ."
+        )
+    return replace(
+        draft,
+        source=info.weights.source,
+        licence=info.weights.licence,
+        task=info.task,
+        recipe=info.recipe,
+        is_certain=True,
+        assumed=tuple(part for part, basis in (info.provenance or {}).items() if basis == "assumed"),
+        labels=info.labels,
+    )

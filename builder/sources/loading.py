@@ -24,6 +24,7 @@ from torchcrate.builder.sources import (
     weights,
 )
 from torchcrate.builder.sources.draft import Draft, of_module
+from torchcrate.builder.sources.from_transformers import in_user_code
 from torchcrate.builder.sources.labels.order import Classes, names_for
 from torchcrate.builder.sources.loaded import Loaded
 from torchcrate.builder.sources.random_weights import enliven
@@ -64,6 +65,7 @@ def from_module(module: nn.Module, settings: ModelSettings) -> Loaded:
 
 def _finished(draft: Draft, chosen: weights.WeightsSpec, settings: ModelSettings) -> Loaded:
     module = _for_inference(draft.module)
+    in_user_code.advise(draft)
     draft.stated = stated_settings(draft, settings) | draft.stated
     settings = origins.with_stated(settings, draft)
     own = sources_own = draft.recipe or detectors.recipe_of(module) or recipes.IMAGENET
@@ -80,7 +82,8 @@ def _finished(draft: Draft, chosen: weights.WeightsSpec, settings: ModelSettings
     if (fit := tasks.named(task).default_fit) and crops and not draft.is_certain:
         own = replace(own, resize=own.size, fit=fit)
     recipe = recipes.overridden(own, settings)
-    if not draft.is_certain and (assumption := recipes.assumption(recipe, settings)):
+    is_known = draft.is_certain and "recipe" not in draft.assumed
+    if not is_known and (assumption := recipes.assumption(recipe, settings)):
         draft.notes.append(assumption)
     if warning := recipes.scale_warning(recipe):
         draft.notes.append(warning)

@@ -76,11 +76,11 @@ def of(
     is_stated = draft.is_certain and draft.library is None
     # The library learns what is in a user's checkpoint only from torchcrate, so it cannot confirm that.
     is_users = draft.statements is not None and draft.source == "checkpoint"
+    has_recipe = is_stated or (draft.is_certain and (is_users or "recipe" in changed_by))
+    has_task = is_stated and draft.task is not None
     is_given = {
-        "recipe": is_stated
-        or (draft.is_certain and (is_users or "recipe" in changed_by))
-        or recipes.assumption(recipe, settings) is None,
-        "task": settings.task is not None or (is_stated and draft.task is not None),
+        "recipe": (has_recipe and "recipe" not in draft.assumed) or not recipes.assumption(recipe, settings),
+        "task": settings.task is not None or (has_task and "task" not in draft.assumed),
     }
     if labels:
         is_given["labels"] = settings.labels is not None or draft.has_own_labels

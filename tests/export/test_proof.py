@@ -160,6 +160,12 @@ def test_without_a_library_a_guess_is_assumed(tmp_path):
     assert describe_provenance(folder.info.provenance, None) == "recipe and task assumed"
 
 
+def test_an_assumption_stays_one_when_the_exported_file_is_the_model(tmp_path):
+    folder, _ = export_module(tmp_path, small_net(), image_size=16)
+    again = loading.load(ModelSettings(model=str(folder.model_file)), {})
+    assert again.origins.provenance == {"recipe": "assumed", "task": "assumed"}
+
+
 def test_the_weights_own_names_in_another_order_are_refused(tmp_path):
     torch.save({"model": small_net().state_dict(), "classes": list("edcba")}, tmp_path / "trained.pt")
     (tmp_path / "names.txt").write_text("\n".join("abcde"))

@@ -63,6 +63,8 @@ def from_script(path: Path, stored: Mapping[str, Any], settings: ModelSettings, 
         names, judge = predictor.model.names, library.Ultralytics(predictor)
     draft = _draft(module, stored["task"], _usual_recipe(stored["task"], size), names, stored.get("license"))
     if not has_library:
+        if stored["task"] == "classify":  # the file holds no transforms
+            draft.assumed = ("recipe",)
         draft.notes.append(
             "To have the answers compared with Ultralytics', install 'torchcrate[ultralytics]'."
         )
