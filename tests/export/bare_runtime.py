@@ -11,7 +11,7 @@ from torchcrate.serving import runtimes
 from torchcrate.serving.folder import ModelFolder
 
 folder = ModelFolder.open(Path(sys.argv[1]))
-always = {"torchcrate", "numpy", "pillow", "typing_extensions"}
+always = {"torchcrate", "numpy", "orjson", "pillow", "typing_extensions"}
 brought_along = {"sympy": ["mpmath"]}
 present = always.union(folder.info.requires, *(brought_along.get(name, []) for name in folder.info.requires))
 absent = {
