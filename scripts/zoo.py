@@ -43,7 +43,7 @@ def try_model(settings: ModelSettings, name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / name
         try:
-            report = convert.from_settings(settings, {}, name, cached.check(settings), ".png", path)["report"]
+            report = convert.from_settings(settings, {}, name, cached.check(settings), ".png", path)
         except TorchcrateError as error:
             return {"failure": error.problem}
         gc.collect()
