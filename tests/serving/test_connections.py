@@ -1,7 +1,9 @@
 """Clients that do not read, that offer an upgrade, and that are too many."""
 
+import errno
 import http.client
 import json
+import logging
 import resource
 import select
 import socket
@@ -33,6 +35,7 @@ main.main()
 """
 # What curl --http2 and Java's HttpClient add.
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
+from torchcrate.serving import logs
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +151,7 @@ def test_more_connections_than_file_descriptors_leave_it_serving_and_quiet(folde
 
 
 @pytest.mark.slow
-def test_with_no_file_descriptor_left_it_warns_once_and_recovers(folder, tmp_path):
+def test_with_no_file_descriptor_left_it_answers_and_recovers(folder, tmp_path):
     with started(folder, tmp_path) as server:
         assert server.http.post("/predict", content=RED).status_code == 200
         assert server.http.get("/").status_code == 200
@@ -159,7 +162,14 @@ def test_with_no_file_descriptor_left_it_warns_once_and_recovers(folder, tmp_pat
         assert is_answer_to(RED, server.http.post("/predict", content=RED).json())
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
         assert server.http.get("/").status_code == 200
-    assert len(server.events("out of file descriptors")) == 1 and "Traceback" not in server.output()
+    assert "Traceback" not in server.output()
+
+
+def test_a_lack_of_file_descriptors_is_one_log_line(caplog, monkeypatch):
+    monkeypatch.setattr(logs, "_quiet_until", {})
+    for _ in range(20):
+        logs.event("request failed", logging.ERROR, OSError(errno.EMFILE, "Too many open files"))
+    assert [(line.message, line.exc_info) for line in caplog.records] == [("out of file descriptors", None)]
 
 
 @pytest.mark.slow
