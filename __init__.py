@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -11,6 +12,8 @@ __all__ = ["InputError", "StepError", "TorchcrateError", "build_image", "compare
 # torchcrate's, here or in an image, runs this file first.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ.update(NO_TELEMETRY)
+# OpenVINO has no such switch. It reports through this package, and does without it if it cannot be imported.
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 if TYPE_CHECKING:
     from torchcrate.builder.api import (

@@ -43,7 +43,8 @@ def _foreseen_artifact(out_dir: Path, model: ModelSettings) -> Path | None:
     if not (model.image_size and (model.model or model.name)):
         return None
     stem = f"{model_name(model)}_{model.device}_{size_text(model.image_size)}_{model.batch_size}"
-    extras = [word for word in (model.precision, model.format) if word not in ("fp32", runtimes.formats()[0])]
+    usual = ("fp32", runtimes.formats()[0], *runtimes.names_for(model.format)[:1])
+    extras = [word for word in (model.precision, model.format, model.runtime) if word and word not in usual]
     return out_dir / "_".join([stem, *extras]) / (stem + formats.named(model.format).suffix)
 
 

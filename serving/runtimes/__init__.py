@@ -11,6 +11,7 @@ from torchcrate.serving.runtimes.base import Model, Runtime
 RUNTIMES = {
     "torch": "torchcrate.serving.runtimes.pytorch:Torch",
     "onnxruntime": "torchcrate.serving.runtimes.onnx_runtime:OnnxRuntime",
+    "openvino": "torchcrate.serving.runtimes.open_vino:OpenVino",
 }
 _DEVICE_CHOICES = ("gpu", "cpu", "auto")
 

@@ -85,6 +85,20 @@ def test_the_builder_stays_quiet(isolated, tmp_path):
     assert (calling, identified) == ([], {"bare"})
 
 
+@needs_root
+def test_openvino_stays_quiet_where_pip_has_installed_its_telemetry(isolated, tmp_path, monkeypatch):
+    install = ["install", "--quiet", "--no-deps", f"--target={tmp_path / 'pip'}", "openvino-telemetry"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "pip"), prepend=os.pathsep)
+    ours, log = isolated("export", *TORCHCRATE, "export", *SMALL, "--runtime", "openvino")
+    assert ours.wait() == 0, log()
+    bare = isolated("bare", sys.executable, "-c", "import openvino, time; time.sleep(3600)")[1]
+    wait_for("asked www.google-analytics.com", bare)
+
+    assert "asked " not in log()
+    assert [folder.parent.name for folder in tmp_path.glob("homes/*/intel")] == ["bare"]
+
+
 def test_hugging_face_is_told_too(monkeypatch):
     monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
     program = "import torchcrate, huggingface_hub.constants as c; print(c.HF_HUB_DISABLE_TELEMETRY)"

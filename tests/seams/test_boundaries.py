@@ -72,4 +72,4 @@ def test_the_descriptors_import_no_model_library():
     ]
     code = "import pkgutil, sys; [*map(pkgutil.resolve_name, sys.argv[1:])]; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code, *entries], text=True).split()
-    assert not {"torch", "onnxruntime", "timm", "transformers", "ultralytics"} & set(imported)
+    assert not {"torch", "onnxruntime", "openvino", "timm", "transformers", "ultralytics"} & set(imported)

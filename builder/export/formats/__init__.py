@@ -26,11 +26,14 @@ def check(settings: ModelSettings) -> None:
     """Refuse a format, runtime, device, precision and method that do not go together."""
     chosen, setting = named(settings.format), f"FORMAT={settings.format}"
     if settings.runtime not in (None, *(able := runtimes.names_for(settings.format))):
+        its_own = " or ".join(runtimes.named(str(settings.runtime)).formats)
         raise InputError(
             f"RUNTIME={settings.runtime} cannot run {setting}.",
-            f"Use RUNTIME={' or '.join(able)}, or leave it out.",
+            f"Use RUNTIME={' or '.join(able)}, or leave it out; or use FORMAT={its_own}.",
         )
     runtime = runtimes.for_format(settings.format, settings.runtime)
+    if settings.runtime:
+        setting += f" RUNTIME={settings.runtime}"
     if settings.device not in runtime.devices:
         raise InputError(
             f"{setting} does not go with DEVICE={settings.device}: "
@@ -55,11 +58,11 @@ def check(settings: ModelSettings) -> None:
             f"METHOD={settings.method} is a way to make TorchScript, and FORMAT is {settings.format}.",
             "Leave METHOD out, or use FORMAT=torchscript.",
         )
-    if missing := [name for name in chosen.packages if importlib.util.find_spec(name) is None]:
-        raise InputError(
-            f"{setting} needs {', '.join(missing)}.",
-            f"Install them: pip install 'torchcrate[{settings.format}]'",
-        )
+    for extra, packages in ((settings.format, chosen.packages), (settings.runtime, runtime.packages)):
+        if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+            raise InputError(
+                f"{setting} needs {', '.join(missing)}.", f"Install them: pip install 'torchcrate[{extra}]'"
+            )
 
 
 def _formats_where(suits: Callable[[Runtime], bool]) -> str:

@@ -24,6 +24,8 @@ from torchcrate.builder.errors import StepError
 # The oldest glibc that PyTorch's wheels run on, and so the newest that any wheel here may need.
 GLIBC_MINOR = 28
 MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+# OpenVINO asks for it, and runs without it. It goes into no image or lock file, whatever asks for it.
+_NEVER = ("openvino-telemetry",)
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,11 @@ def _pip_settings() -> dict[str, str]:
     }
 
 
+def overrides(without: Iterable[str]) -> str:
+    """A file for uv's --overrides that drops these packages and their needs."""
+    return "\n".join(f"{name}; sys_platform == 'none'" for name in (*without, *_NEVER))
+
+
 def offers(
     requirements: Sequence[str],
     target: Interpreter,
@@ -136,9 +143,7 @@ def offers(
     arguments, variables = indexes.for_uv()
     with tempfile.TemporaryDirectory(prefix="torchcrate-") as scratch:
         Path(scratch, "pins.txt").write_text("\n".join(pins))
-        Path(scratch, "without.txt").write_text(
-            "\n".join(f"{name}; sys_platform == 'none'" for name in without)
-        )
+        Path(scratch, "without.txt").write_text(overrides(without))
         command = [
             *(find_uv_bin(), "pip", "compile", "-", "--quiet", "--only-binary=:all:"),
             # For a pylock, uv would hash gigabytes of local wheels.

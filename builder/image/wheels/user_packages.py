@@ -18,7 +18,7 @@ from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.types import Packages
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels import resolution
-from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter, offers
+from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter, offers, overrides
 from torchcrate.builder.image.wheels.requirements import UnresolvedError, name_of, spelled
 from torchcrate.builder.image.wheels.resolution import OPTIONAL, TORCH_PACKAGES, Needs
 from torchcrate.serving.folder import INFO_FILE, ModelInfo
@@ -135,7 +135,7 @@ def _versions(
         # uv keeps the versions that it finds in its output file, where it can.
         (chosen := Path(scratch, "chosen.txt")).write_text("\n".join(map("==".join, preferred.items())))
         Path(scratch, "bounds.txt").write_text("\n".join(_bounds()))
-        Path(scratch, "without.txt").write_text("\n".join(f"{n}; sys_platform == 'none'" for n in without))
+        Path(scratch, "without.txt").write_text(overrides(without))
         command = [
             *(
                 find_uv_bin(),
