@@ -12,7 +12,7 @@ FORMAT_VERSION = 2
 INFO_FILE = "model.json"
 TF32_TOLERANCE = 1e-2  # the largest relative error on a GPU that may use TF32
 
-Precision = Literal["fp32", "fp16", "bf16"]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Target = Literal["gpu", "cpu"]
 Basis = Literal["checked", "given", "assumed"]  # against the model's library, by the user, or by torchcrate
 
@@ -72,12 +72,15 @@ class ModelInfo:
     library: str | None = None  # the one whose answers the file was compared with
     hooks: HooksFile | None = None
     requirements: tuple[str, ...] = ()  # the user's own, such as "shapely>=2"
+    file_sha256: str | None = None  # where the tolerance is too wide to show slight damage
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION, **asdict(self)}
         if self.answer is None:
             data["format_version"] = 1
             del data["answer"]
+        if self.file_sha256 is None:
+            del data["file_sha256"]
         return json.dumps(data, indent=1) + "\n"
 
     @classmethod

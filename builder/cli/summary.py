@@ -1,7 +1,7 @@
 """The tables that end an export, a build and a smoke test."""
 
 from torchcrate.builder.cli.provenance import describe_provenance
-from torchcrate.builder.export import out_dir
+from torchcrate.builder.export import out_dir, quantise
 from torchcrate.builder.export.accuracy import describe as describe_accuracy
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.image import metadata
@@ -45,13 +45,18 @@ def _model_rows(settings: Settings, export: Export) -> Rows:
     info, checks = export.folder.info, export.report
     licence = f" ({info.weights.licence})" if info.weights.licence else ""
     path = out_dir.artifact_path(settings.output.out_dir, export)
+    int8 = checks.get(quantise.PRECISION)
+    which = "the fp32 file: " if int8 else ""
+    error = f"relative error {checks['error']:.1e} against eager"
     rows = [
         ("model", f"{path} ({info.method}, {info.precision})"),
         ("weights", info.weights.source + licence),
         ("recipe", describe_recipe(info.recipe)),
-        ("export", f"verified on {checks['device']}: relative error {checks['error']:.1e} against eager"),
-        ("proof", describe_provenance(info.provenance, info.library)),
+        ("export", f"{which}verified on {checks['device']}: {error}"),
+        ("proof", which + describe_provenance(info.provenance, info.library)),
     ]
+    if int8:
+        rows += [("" if at else "int8", line) for at, line in enumerate(quantise.describe(int8))]
     if accuracy := checks.get("accuracy"):
         rows.append(("accuracy", describe_accuracy(accuracy)))
     return rows

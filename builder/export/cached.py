@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torchcrate
 from torchcrate.builder import cache, progress, sources, worker
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.export import formats, hooked
+from torchcrate.builder.export import formats, hooked, quantise
 from torchcrate.builder.export.types import Export, Packages, Sample
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.naming import model_name
@@ -35,7 +35,22 @@ def export_model(
 
     A model that the user's code makes is exported on every call, so a command should keep the result.
     """
-    return _with_hooks(settings, packages, lambda sample: _export_model(settings, revisions, sample))
+    return _in_stages(settings, packages, lambda plain, sample: _export_model(plain, revisions, sample))
+
+
+def _in_stages(
+    settings: ModelSettings, packages: Packages | None, model: Callable[[ModelSettings, Sample], Export]
+) -> Export:
+    """The model, then its hooks, and then int8, whose pictures go through the hooks."""
+
+    def with_hooks(plain: ModelSettings) -> Export:
+        return _with_hooks(plain, packages, lambda sample: model(plain, sample))
+
+    if settings.precision == quantise.PRECISION:
+        return quantise.export(settings, with_hooks, _software())
+    if settings.calibrate:
+        progress.note("CALIBRATE is not used with PRECISION=%s.", settings.precision)
+    return with_hooks(quantise.unquantised(settings))
 
 
 def _with_hooks(
@@ -80,14 +95,14 @@ def export_module(module: "nn.Module", settings: ModelSettings, packages: Packag
     """The same for a model in memory, in this process. `module` is left as it was."""
     from torchcrate.builder.export import convert
 
-    def model(sample: Sample) -> Export:
+    def model(plain: ModelSettings, sample: Sample) -> Export:
         return _stored_by_content(
             lambda folder: convert.from_module(
-                module, settings, sample.picture, sample.suffix, folder, sample
+                module, plain, sample.picture, sample.suffix, folder, sample
             )
         )
 
-    return _with_hooks(settings, packages, model)
+    return _in_stages(settings, packages, model)
 
 
 def _stored_by_content(write: Callable[[Path], dict[str, Any]]) -> Export:

@@ -1,7 +1,6 @@
 """Writes and verifies a model folder. This is the worker's side of an export."""
 
 import io
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export import attempts, formats, library_answers, proof, reference_outputs
 from torchcrate.builder.export.job import Job
+from torchcrate.builder.export.stored_row import save_row
 from torchcrate.builder.export.types import Sample
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
@@ -26,7 +26,6 @@ from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.checks import stored_answer
 from torchcrate.serving.folder import INFO_FILE, ModelFolder, ModelInfo, TensorSpec
 from torchcrate.serving.hooks import wrong_shape
-from torchcrate.serving.outputs import Row
 from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.runtimes.pytorch import Torch
 from torchcrate.serving.runtimes.pytorch.private_api import fusers_restored
@@ -113,7 +112,7 @@ def write_folder(
         path, replace(saved.folder.info, provenance=proved.provenance, library=proved.library)
     )
     folder.sample_file.write_bytes(sample)
-    _save_row(expected, folder.expected_file)
+    save_row(expected, folder.expected_file)
     stored = stored_answer.text_of(folder.info, expected, prepared)
     (path / _ANSWER_FILE).write_text(stored, encoding="utf-8")
     (path / INFO_FILE).write_text(folder.info.to_json(), encoding="utf-8")
@@ -176,13 +175,3 @@ def _signature(probed: reference_outputs.Probes, loaded: Loaded) -> tuple[Tensor
         return tuple(side if all(o[axis] == side for o in others) else -1 for axis, side in enumerate(own))
 
     return tuple(TensorSpec(name, array.dtype.name, (-1, *shape(name))) for name, array in expected.items())
-
-
-def _save_row(row: Row, path: Path) -> None:
-    """As `numpy.savez_compressed`, but quicker, and for outputs of any name."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in row.items():
-            member = zipfile.ZipInfo(f"{name}.npy")
-            data = io.BytesIO()
-            np.save(data, array)
-            archive.writestr(member, data.getbuffer(), zipfile.ZIP_DEFLATED, compresslevel=1)

@@ -6,6 +6,7 @@ A parser raises ValueError with the remedy; `resolve` adds the setting, the valu
 import json
 import math
 import re
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -119,6 +120,23 @@ def _file(value: object) -> Path:
     return path
 
 
+def _folder(value: object) -> Path:
+    if not (path := _path(value)).is_dir():
+        raise ValueError(f"There is no such folder (looked for {path.absolute()}). Check the path.")
+    return path
+
+
+def _share(value: object) -> float:
+    text = str(value).strip()
+    try:
+        share = float(Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+    except (InvalidOperation, ArithmeticError):
+        share = -1
+    if not 0 <= share <= 1:
+        raise ValueError("Give a number from 0 to 1, such as 0.9, or a percentage, such as 90%.")
+    return share
+
+
 def size_text(size: tuple[int, int]) -> str:
     return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 
@@ -129,4 +147,6 @@ Channels = Annotated[tuple[float, float, float], BeforeValidator(_channels)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 AnyPath = Annotated[Path, BeforeValidator(_path)]
 ExistingFile = Annotated[Path, BeforeValidator(_file)]
+ExistingFolder = Annotated[Path, BeforeValidator(_folder)]
+Share = Annotated[float, BeforeValidator(_share)]
 Line = Annotated[str, matching(r"[^\x00-\x1f\x7f]+", "Give one line of text.")]

@@ -1,25 +1,13 @@
 """Settings of the accuracy gate."""
 
-from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from torchcrate.builder.settings.fields import AnyPath, Group
+from torchcrate.builder.settings.fields import AnyPath, Group, Share
 
 _LABEL_FILES = (".json", ".yaml", ".yml", ".csv")
-
-
-def _share(value: object) -> float:
-    text = str(value).strip()
-    try:
-        share = float(Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
-    except (InvalidOperation, ArithmeticError):
-        share = -1
-    if not 0 <= share <= 1:
-        raise ValueError("Give a number from 0 to 1, such as 0.9, or a percentage, such as 90%.")
-    return share
 
 
 def _with_labels(path: Path) -> Path:
@@ -46,7 +34,7 @@ class GateSettings(Group):
         alias="validate",
         description="Labelled pictures to measure accuracy on: a folder, COCO JSON or data.yaml.",
     )
-    min_accuracy: Annotated[float, BeforeValidator(_share)] | None = Field(
+    min_accuracy: Share | None = Field(
         None, description="Such as 0.9 or 90%. Below it nothing is tagged or pushed."
     )
 

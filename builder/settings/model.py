@@ -10,9 +10,11 @@ from torchcrate.builder.settings.fields import (
     PREFIXED,
     Channels,
     ExistingFile,
+    ExistingFolder,
     Group,
     JsonObject,
     Line,
+    Share,
     Size,
     Switch,
     choice,
@@ -24,6 +26,7 @@ from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.folder import Precision, Target
 
 MAX_BATCH_SIZE = 1024
+MIN_AGREEMENT = 0.95
 
 
 def _positive(values: tuple[float, float, float]) -> tuple[float, float, float]:
@@ -149,8 +152,16 @@ class ModelSettings(Group):
     method: Annotated[str, choice("auto", "script", "trace")] = Field(
         "auto", description="script or trace; auto tries them in that order."
     )
-    precision: Annotated[Precision, choice("fp32", "fp16", "bf16")] = Field(
-        "fp32", description="fp32, fp16 or bf16."
+    precision: Annotated[Precision, choice(*get_args(Precision))] = Field(
+        "fp32", description="fp32, fp16, bf16, or int8 with CALIBRATE."
+    )
+    calibrate: ExistingFolder | None = Field(
+        None, description="A folder of pictures, to make and check an int8 file.", json_schema_extra=PREFIXED
+    )
+    min_agreement: Share = Field(
+        MIN_AGREEMENT,
+        description="The share of confident held-out pictures that must keep their best class in int8.",
+        json_schema_extra=PREFIXED,
     )
     device: Annotated[Target, choice("gpu", "cpu", cuda="gpu")] = Field("gpu", description="gpu or cpu.")
     format: Annotated[str, choice(*runtimes.formats())] = Field(

@@ -1,5 +1,6 @@
 """Replays the stored sample through a loaded model, and compares with what the original model gave."""
 
+import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ def check(
         raise ValueError("A check needs at least one run of one picture.")
     done, worst = 0, 0.0
     try:
+        _require_same_file(folder)
         sample, expected = read_proof(folder)
     except (FolderError, HookError) as error:
         return Verdict(False, None, tolerance, done, str(error))
@@ -90,6 +92,16 @@ def check(
     except (FolderError, HookError) as error:
         return Verdict(False, worst, tolerance, done, str(error))
     return Verdict(True, worst, tolerance, done, prediction=prediction)
+
+
+def _require_same_file(folder: ModelFolder) -> None:
+    if folder.info.file_sha256:
+        with folder.model_file.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != folder.info.file_sha256:
+                raise FolderError(
+                    f"{folder.model_file} is damaged, or is not the file that was checked: its SHA-256 "
+                    "differs. Export the model again."
+                )
 
 
 def _failed(gap: Gap, where: str, tolerance: float, runs: int) -> Verdict:

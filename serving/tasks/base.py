@@ -49,6 +49,7 @@ class Task(Protocol):
     output_name: str = "output"  # for a model that returns one tensor
     default_fit: Fit | None = None  # replaces an assumed crop, which would leave the edges unanswered
     has_classes: bool = False
+    has_best_class: bool = False  # one class is the answer, so int8's gate can compare it: see `best_class`
     has_background: bool = False  # class 0 is usually "nothing"
     has_scores: bool = False  # one output holds scores, which may be probabilities: see `scores_name`
     dynamic_shapes: bool = False  # the outputs' shapes depend on the picture
@@ -93,6 +94,10 @@ class Task(Protocol):
         The words begin with what differs: "the scores differ: ...". Make `actual` with `EVERYTHING`.
         Class names are compared only if `info` has labels.
         """
+        raise NotImplementedError
+
+    def best_class(self, answer: Answer) -> tuple[int, float]:
+        """Its index and its score. Called only if `has_best_class`."""
         raise NotImplementedError
 
     def answer_bytes(self, row: Row, info: ModelInfo, placement: Placement) -> int:

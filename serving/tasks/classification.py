@@ -32,7 +32,7 @@ class Classification(Task):
     expects = "scores of shape [batch, classes]"
     schema = record(predictions=array(record(**CLASS, score=NUMBER)))
     output_name = "logits"
-    has_classes = has_scores = drawable = True
+    has_classes = has_best_class = has_scores = drawable = True
     metric: str | None = "top-1"
 
     def accepts(self, outputs: Outputs) -> bool:
@@ -90,6 +90,13 @@ class Classification(Task):
             f"the scores differ: {detail}, and they add up to {sums[0]:.3g} where the expected ones add up "
             f"to {sums[1]:.3g}" + ", as after another activation" * (abs(sums[0] - sums[1]) > tolerance)
         )
+
+    def best_class(self, answer: Answer) -> tuple[int, float]:
+        best, *others = answer["predictions"]
+        if others:
+            return best["index"], best["score"]
+        # A single score stands for two classes: yes and no.
+        return int(best["score"] > 0.5), max(best["score"], 1 - best["score"])
 
     def answer_bytes(self, row: Row, info: ModelInfo, placement: Placement) -> int:
         return 0

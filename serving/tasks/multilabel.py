@@ -8,6 +8,7 @@ from torchcrate.serving.tasks.classification import Classification, sigmoid
 
 class Multilabel(Classification):
     metric = "multi-label mAP"
+    has_best_class = False
 
     def activation(self, logits: NDArray[np.float64]) -> NDArray[np.float64]:
         return sigmoid(logits)
