@@ -97,9 +97,7 @@ def export_module(module: "nn.Module", settings: ModelSettings, packages: Packag
 
     def model(plain: ModelSettings, sample: Sample) -> Export:
         return _stored_by_content(
-            lambda folder: convert.from_module(
-                module, plain, sample.picture, sample.suffix, folder, sample
-            )
+            lambda folder: convert.from_module(module, plain, sample.picture, sample.suffix, folder, sample)
         )
 
     return _in_stages(settings, packages, model)

@@ -32,6 +32,7 @@ class OnnxRuntime(Runtime):
     formats = {"onnx": "onnx_onnxv1"}
     packages = ("onnxruntime",)
     base_memory = 192 << 20
+    precisions = ("fp32", "int8")
 
     def load(self, folder: ModelFolder, device: str, threads: int | None) -> OnnxModel:
         import onnxruntime
@@ -41,5 +42,11 @@ class OnnxRuntime(Runtime):
         options.log_severity_level = 4  # failures arrive as exceptions
         # Threads spin between a run's operators, but not after it, when the cores are for picture decoding.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        session = onnxruntime.InferenceSession(folder.model_file, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            folder.model_file,
+            options,
+            providers=["CPUExecutionProvider"],
+            # It would quantise a layer that an int8 file leaves in fp32 between two quantised ones.
+            disabled_optimizers=["WeightBiasQuantization"],
+        )
         return OnnxModel(session, tasks.named(folder.info.task))

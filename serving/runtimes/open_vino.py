@@ -42,6 +42,7 @@ class OpenVino(Runtime):
     formats = {"onnx": "openvino_onnx"}
     packages = large_packages = ("openvino",)
     base_memory = 256 << 20
+    precisions = ("fp32", "int8")
 
     def load(self, folder: ModelFolder, device: str, threads: int | None) -> OpenVinoModel:
         import openvino

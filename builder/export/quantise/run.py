@@ -91,7 +91,9 @@ def _calibrated(
 ) -> Quantiser:
     size = fp32.info.batch_size if fp32.info.fixed_batch else 1
     batches = (
-        np.stack([pictures.prepare(predictor, chosen[(at + n) % len(chosen)].file).array for n in range(size)])
+        np.stack(
+            [pictures.prepare(predictor, chosen[(at + n) % len(chosen)].file).array for n in range(size)]
+        )
         for at in range(0, len(chosen), size)
     )
     with (

@@ -34,7 +34,9 @@ def complete(draft: ModelFolder, fp32: ModelFolder, model: Model, others: Sequen
     # Faint noise tips roundings as another CPU does, and more of them.
     noise, size = np.random.default_rng(0), _NUDGE * np.ptp(sample.array)
     nudged = (sample.array + noise.uniform(-size, size, sample.array.shape) for _ in range(_NUDGES))
-    moved = max(task.compare(model.run(each[None].astype(np.float32))[0], expected, 0).error for each in nudged)
+    moved = max(
+        task.compare(model.run(each[None].astype(np.float32))[0], expected, 0).error for each in nudged
+    )
     tolerance = float(f"{max(_MARGIN * moved, _LEAST_TOLERANCE):.2g}")
     spread = statistics.median(task.compare(row, expected, 0).error for row in others)
     if not tolerance < spread:
@@ -55,5 +57,7 @@ def complete(draft: ModelFolder, fp32: ModelFolder, model: Model, others: Sequen
     (folder.path / INFO_FILE).write_text(info.to_json(), encoding="utf-8")
     save_row(expected, folder.expected_file)
     assert folder.answer_file
-    folder.answer_file.write_text(stored_answer.text_of(info, expected, sample, folder.path), encoding="utf-8")
+    folder.answer_file.write_text(
+        stored_answer.text_of(info, expected, sample, folder.path), encoding="utf-8"
+    )
     return folder
