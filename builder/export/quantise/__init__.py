@@ -53,10 +53,11 @@ def unquantised(settings: ModelSettings) -> ModelSettings:
 def describe(found: dict[str, Any]) -> list[str]:
     """The report's `int8`, in a few lines."""
     left_out, speed = found["left_in_fp32"], found["images_per_second"]
+    names = f": {', '.join(left_out)}" if left_out else ""
     return [
         f"{found['agreement']:.1%} keep their fp32 class on {found['runtime']}: {found['agreeing']} of "
         f"{found['held_out']} confident held-out pictures (at least {found['minimum']:.1%} must)",
-        f"{len(left_out)} of {found['layers']} layers left in fp32{': ' * bool(left_out)}{', '.join(left_out)}",
+        f"{len(left_out)} of {found['layers']} layers left in fp32{names}",
         f"{speed[PRECISION] / speed['fp32']:.1f} times the speed of fp32, in a short run as it was quantised",
     ]
 
