@@ -14,7 +14,7 @@ from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.quantise import PRECISION, pictures, search, stored
 from torchcrate.builder.export.quantise.qdq import Layer, Quantiser
-from torchcrate.serving import runtimes
+from torchcrate.serving import cpus, runtimes
 from torchcrate.serving.checks import selfcheck
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.outputs import Batch
@@ -27,7 +27,7 @@ _TIMED_RUNS = 5
 
 def write_folder(fp32: ModelFolder, files: Sequence[Path], minimum: float, path: Path) -> dict[str, Any]:
     """Fill the folder `path`, and return what changes in the report. Raises StepError below `minimum`."""
-    predictor, original = Predictor.of(fp32), runtimes.load(fp32, "cpu")
+    predictor, original = Predictor.of(fp32), _loaded(fp32)
     with progress.step(f"Running the fp32 file on {len(files)} pictures"):
         split = pictures.split(predictor, original, files, minimum)
     path.mkdir()
@@ -36,7 +36,7 @@ def write_folder(fp32: ModelFolder, files: Sequence[Path], minimum: float, path:
 
     def with_int8(layers: Sequence[Layer]) -> Model:
         quantiser.write(layers, draft.model_file)
-        return runtimes.load(draft, "cpu")
+        return _loaded(draft)
 
     probes = [(pictures.prepare(predictor, each.file).array, each.row) for each in split.search[:_PROBES]]
 
@@ -67,7 +67,7 @@ def write_folder(fp32: ModelFolder, files: Sequence[Path], minimum: float, path:
             "that loss.",
         )
     folder = stored.complete(draft, fp32, model, [picture.row for picture in split.held_out])
-    verdict = selfcheck.check(runtimes.load(folder, "cpu"), folder)
+    verdict = selfcheck.check(_loaded(folder), folder)
     if not verdict.passed:
         raise StepError(f"The int8 file fails its self-check. {verdict.reason}", "Use PRECISION=fp32.")
     batch = np.repeat(probes[0][0][None], fp32.info.batch_size, axis=0)
@@ -84,6 +84,10 @@ def write_folder(fp32: ModelFolder, files: Sequence[Path], minimum: float, path:
         "images_per_second": _rates({"fp32": original, PRECISION: model}, batch),
     }
     return {PRECISION: found, "prediction": verdict.prediction}
+
+
+def _loaded(folder: ModelFolder) -> Model:
+    return runtimes.load(folder, "cpu", cpus.available())
 
 
 def _calibrated(
