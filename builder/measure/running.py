@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from torchcrate.builder import progress
+from torchcrate.builder.export import quantise
 from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import cpus, runtimes, tasks
@@ -144,6 +145,7 @@ def _eager(settings: ModelSettings, revisions: Mapping[str, str]) -> Model:
     from torchcrate.serving.runtimes.pytorch import Torch
     from torchcrate.serving.runtimes.pytorch.model import DTYPES, TorchModel
 
+    settings = quantise.unquantised(settings)  # the Python model has no int8 form
     loaded = load(settings, revisions)
     device, dtype = runtimes.choose_device(Torch(), "auto", settings.device), DTYPES[settings.precision]
     module: Any = loaded.module.to(device)
