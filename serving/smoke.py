@@ -27,8 +27,8 @@ def smoke_test(path: Path) -> dict[str, Any]:
         model = runtimes.load(folder, "auto", threads)
         report.update(device=model.device, device_name=model.device_name)
         if folder.info.device == "gpu":
-            report["libraries"] = check_cuda_libraries()
             runtime = runtimes.for_format(folder.info.format, folder.info.runtime)
+            report["libraries"] = check_cuda_libraries(runtime)
             report["no_gpu_reason"] = runtime.gpu_problem() or ""
         verdict = startup.prove(model, folder, batch_sizes(folder.info.batch_size), config.speed_ups).verdict
         # The image is only good if its default command can start, too.

@@ -14,11 +14,12 @@ from torchcrate.builder.image.base import selection
 from torchcrate.builder.image.base.inspect import EMULATION_REMEDY
 from torchcrate.builder.image.engine import containers
 from torchcrate.builder.image.engine.docker_api import Engine, connect
-from torchcrate.builder.image.wheels.cuda import torch_build
+from torchcrate.builder.image.wheels.cuda import minimum_driver, torch_build
 from torchcrate.builder.image.wheels.resolution import installed_version
 from torchcrate.builder.progress import human_size
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.image import BaseSpec, ImageSettings
+from torchcrate.serving import runtimes
 
 # A first CUDA build: wheels and layers in the cache; the archive and the unpacked layers in the engine.
 _CACHE_BYTES = 9_000_000_000
@@ -109,9 +110,28 @@ def _gpu(engine: Engine | None, settings: ImageSettings) -> Iterator[Finding]:
         )
     else:
         yield Finding("gpu", "ok", f"{name}, driver {driver}")
+    yield from _own_builds(name, int(major))
     if engine and not engine.gpu_requests():
         remedy = "Install the NVIDIA Container Toolkit, then run `sudo nvidia-ctk runtime configure`."
         yield Finding("gpu", missing, "the engine offers no GPU to containers", remedy)
+
+
+def _own_builds(gpu: str, driver: int) -> Iterator[Finding]:
+    """A runtime with a GPU build of its own suits other drivers and GPUs than torch does."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    answer = process.run(query, problem="Cannot ask the driver", check=False)
+    capability = answer.stdout.partition("\n")[0].strip().replace(".", "")
+    for runtime in map(runtimes.named, runtimes.RUNTIMES):
+        if not (build := runtime.gpu_build):
+            continue
+        # Kernels also run on a later minor version of their architecture.
+        foreign = capability.isdigit() and not any(
+            0 <= int(capability) - built <= int(capability) % 10 for built in build.architectures
+        )
+        if foreign or driver < minimum_driver(build.cuda):
+            images = f"FORMAT={' or '.join(runtime.formats)} DEVICE=gpu"
+            needs = f"It needs driver {minimum_driver(build.cuda)} or newer, and runs on {build.gpus}."
+            yield Finding("gpu", "warning", f"{images} does not run on this {gpu}", needs)
 
 
 def _disks(engine: Engine | None) -> Iterator[Finding]:

@@ -53,12 +53,16 @@ def save(job: Job, draft: ModelFolder, probes: Probes) -> Saved:
 
 
 def _in_other_formats(job: Job) -> Iterator[Job]:
-    """Those that are installed, and go with the device, precision, runtime and method."""
+    """Those that are installed, and go with the device, precision, runtime and method.
+
+    A runtime's GPU build suits fewer GPUs and cannot be tried here, so it is used only when asked for.
+    """
     for name in formats.FORMATS:
         if name != job.settings.format:
             with suppress(InputError):
                 formats.check(settings := job.settings.model_copy(update={"format": name}))
-                yield replace(job, settings=settings)
+                if settings.device in runtimes.for_format(name, settings.runtime).devices:
+                    yield replace(job, settings=settings)
 
 
 def _in_format(job: Job, draft: ModelFolder, probes: Probes) -> Saved:
@@ -106,16 +110,24 @@ def _write_and_verify(job: Job, method: str, draft: ModelFolder, probes: Probes)
     try:
         with progress.step(f"Writing {info.file} ({method})"):
             written = chosen.write(job, method, file)
-        requires = (*runtimes.for_format(name, info.runtime).packages, *written.requires, *info.requires)
+        runtime = runtimes.for_format(name, info.runtime)
+        build, others = runtime.build_for(info.device), (*written.requires, *info.requires)
         info = replace(
             info,
             tolerances=tolerances_for(job.settings.precision, fixed_tf32=written.fixed_tf32),
-            versions=_versions({"torch", "numpy", "pillow", *chosen.packages, *requires}),
-            requires=requires,
+            versions=_versions({"torch", "numpy", "pillow", *chosen.packages, *runtime.packages, *others}),
+            requires=(*(build or runtime).packages, *others),
         )
         folder = ModelFolder(draft.path, info)
         with progress.step("Comparing the file with the eager model"):
-            return Saved(folder, written, verify(folder, job.module, probes), {}, written.notes)
+            verified = verify(folder, job.module, probes)
+        notes = written.notes
+        if build and verified.device == "cpu":
+            notes += (
+                f"The file was verified on the CPU, with the {runtime.title} that is installed here. "
+                "The image holds its CUDA build, and repeats the check on the GPU when it starts.",
+            )
+        return Saved(folder, written, verified, {}, notes)
     except TorchcrateError:
         file.unlink(missing_ok=True)
         raise

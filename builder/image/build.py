@@ -16,10 +16,12 @@ from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.plan import Plan, make_plan
 from torchcrate.builder.image.types import Base, Content, Layer, Wheel
 from torchcrate.builder.image.wheels import resolution, user_packages
-from torchcrate.builder.image.wheels.cuda import index_default, torch_build
+from torchcrate.builder.image.wheels.cuda import TorchBuild, image_build, index_default, torch_build
 from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter
 from torchcrate.builder.settings.image import PYTHONS, ImageSettings
+from torchcrate.serving import runtimes
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.runtimes.base import GpuBuild
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,28 @@ def render(
         install_python = not inspect.has_python(engine, held["Id"])
     else:
         install_python = settings.base_image is not None
-    torch = torch_build(folder.info.device, settings.cuda, settings.platform)
-    plan = make_plan(folder, choice, install_python, torch, grpc=_has_grpc(folder, settings, lock))
+    cuda = _cuda(folder, settings)
+    plan = make_plan(folder, choice, install_python, cuda, grpc=_has_grpc(folder, settings, lock))
     return Rendered(choice, plan, dockerfile.render(plan, settings.template))
+
+
+def _cuda(folder: ModelFolder, settings: ImageSettings) -> TorchBuild:
+    runtime = runtimes.for_format(folder.info.format, folder.info.runtime)
+    return image_build(runtime, folder.info.device, settings.cuda, settings.platform)
+
+
+def _gpu_build(folder: ModelFolder) -> GpuBuild | None:
+    return runtimes.for_format(folder.info.format, folder.info.runtime).build_for(folder.info.device)
 
 
 def _has_grpc(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> bool:
     """A lock file of 0.1.0 pins no gRPC. The base's Python is not known yet, so each pinned one counts."""
-    runtimes = lock.runtimes if lock else {}
+    pinned = lock.runtimes if lock else {}
     each = (needs_of(folder, settings, python) for python in PYTHONS)
     return all(
-        {*needs.extras} <= {wheel.name for wheel in runtimes[str(needs)]}
+        {*needs.extras} <= {wheel.name for wheel in pinned[str(needs)]}
         for needs in each
-        if str(needs) in runtimes
+        if str(needs) in pinned
     )
 
 
@@ -90,17 +101,18 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
 
 def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> resolution.Needs:
     packages = layer_contents.packages_for(folder.info, settings.platform)
-    build = torch_build(folder.info.device, settings.cuda, settings.platform)
+    build = _cuda(folder, settings)
     variant = build.variant if "torch" in packages else None
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
     extras = layer_contents.grpc_packages(settings.platform)
     users = folder.info.requirements, user_packages.exported_with(folder.info)
-    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes, extras, *users)
+    bounds = dict(own.packages) if (own := _gpu_build(folder)) else {}
+    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes, extras, *users, bounds)
 
 
 def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> ImageSettings:
     """A lock file that pins the default CUDA build holds on every machine, whichever torch it has."""
-    if not lock or settings.cuda or folder.info.device != "gpu":
+    if not lock or settings.cuda or folder.info.device != "gpu" or _gpu_build(folder):
         return settings
     installed = torch_build("gpu", settings.cuda, settings.platform).cuda
     default = settings.model_copy(update={"cuda": index_default()})

@@ -51,7 +51,10 @@ def packages_for(info: ModelInfo, platform: str) -> tuple[str, ...]:
 
 def _wheel_layers(info: ModelInfo) -> dict[str, str]:
     """Each layer's pattern for the names of its wheels."""
-    large = {name: name for name in runtimes.for_format(info.format, info.runtime).large_packages}
+    runtime = runtimes.for_format(info.format, info.runtime)
+    own = runtime.build_for(info.device)
+    names = [n for n in own.packages if not n.startswith("nvidia-")] if own else runtime.large_packages
+    large = {name: name for name in names}
     return {**(_CUDA_LAYERS if info.device == "gpu" else {}), **large, "wheels": ".*"}
 
 

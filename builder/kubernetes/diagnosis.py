@@ -15,6 +15,7 @@ _OLD_DRIVER = re.compile(
     r"driver[^.;]* is too old|driver version is insufficient|unsatisfied condition: cuda>=", re.I
 )
 _WRONG_ARCHITECTURE = re.compile(r"architecture is not among|no kernel image is available")
+_ANOTHER_CUDA = "For an ONNX image, another CUDA or a B200 also takes FORMAT=torchscript."
 _GPU_REMEDY = (
     "Check that the node has NVIDIA's driver and device plugin, and set RUNTIME_CLASS=nvidia where that is "
     "not its default runtime. GPUS=0 runs the image on the CPU."
@@ -120,14 +121,15 @@ def _ended(pod: Object, container: str, ended: Object) -> Diagnosis:
             said,
             "Update the driver, or choose other nodes with NODE_SELECTOR: CUDA 12 needs driver 525 or newer."
             if re.search(r"(for CUDA |cuda>=)12\.", said)
-            else "Build with CUDA=12.6, which needs only driver 525, or update the driver to 580 or newer.",
+            else "Build with CUDA=12.6, which needs only driver 525, or update the driver to 580 or newer. "
+            + _ANOTHER_CUDA,
         )
     if _WRONG_ARCHITECTURE.search(said):
         return Diagnosis(
             "the image's CUDA has no code for the architecture of the node's GPU",
             said,
             "Build with CUDA=12.6 for a GPU older than Turing, such as a V100, or CUDA=13.0 for Blackwell. "
-            "Or choose another GPU with NODE_SELECTOR.",
+            f"Or choose another GPU with NODE_SELECTOR. {_ANOTHER_CUDA}",
         )
     if "TORCHCRATE_DEVICE" in said:
         return Diagnosis("the pod got no usable GPU", said, _GPU_REMEDY)

@@ -37,12 +37,13 @@ def resources(workload: Workload) -> Object:
 
 def _working_memory(workload: Workload) -> int:
     facts = workload.facts
-    runtime = runtimes.for_format(facts.format, facts.runtime).base_memory
+    runtime = runtimes.for_format(facts.format, facts.runtime)
+    base = (runtime.build_for("gpu" if workload.gpus else "cpu") or runtime).base_memory
     pixels = max(math.prod(facts.recipe.size), tasks.named(facts.task).min_working_pixels)
     batch = facts.batch_size * pixels * _BYTES_PER_PIXEL["gpu" if workload.gpus else "cpu"]
     # The model makes its outputs even for clients that have left, whom the budget no longer counts.
     batch += facts.batch_size * (facts.output_bytes or 0)
-    return runtime + (_CUDA_CONTEXT if workload.gpus else 0) + _WEIGHT_COPIES * facts.file_size + batch
+    return base + (_CUDA_CONTEXT if workload.gpus else 0) + _WEIGHT_COPIES * facts.file_size + batch
 
 
 def _budget(facts: ModelFacts) -> int:

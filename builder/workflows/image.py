@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.export import out_dir
+from torchcrate.builder.export import formats, out_dir
 from torchcrate.builder.export.types import Export, default_tag
 from torchcrate.builder.image import build, build_context, dockerfile, smoke
 from torchcrate.builder.image.base import selection
@@ -15,11 +15,12 @@ from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.image.types import Image, SmokeResult
 from torchcrate.builder.image.wheels import requirements
-from torchcrate.builder.image.wheels.cuda import torch_build
+from torchcrate.builder.image.wheels.cuda import image_build
 from torchcrate.builder.reference import Reference, parse_given, repository_name
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import report
 from torchcrate.builder.workflows.export import inputs_of, publish_export, verified_export
+from torchcrate.serving import runtimes
 
 
 def image_reference(settings: Settings, exported: Export) -> Reference:
@@ -30,7 +31,9 @@ def image_reference(settings: Settings, exported: Export) -> Reference:
 
 def check_image_settings(settings: Settings) -> None:
     """Refuse what cannot work, before any slow step."""
-    torch_build(settings.model.device, settings.image.cuda, settings.image.platform)
+    formats.check(settings.model)
+    runtime = runtimes.for_format(settings.model.format, settings.model.runtime)
+    image_build(runtime, settings.model.device, settings.image.cuda, settings.image.platform)
     if settings.image.template:
         dockerfile.parse(settings.image.template)
     if settings.image.require_gpu and settings.model.device == "cpu":

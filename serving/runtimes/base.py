@@ -47,6 +47,17 @@ class SpeedUp:
     default: bool = True
 
 
+@dataclass(frozen=True)
+class GpuBuild:
+    """The wheels that take the place of a runtime's `packages` in a gpu image. The builder lacks them."""
+
+    packages: Mapping[str, str]  # each with the versions for which the other fields hold
+    cuda: str
+    architectures: tuple[int, ...]  # the compute capabilities that it has kernels for, such as 86
+    gpus: str  # the same, for people
+    base_memory: int
+
+
 class Runtime(Protocol):
     """The builder reads these descriptors too, so a runtime imports NumPy and its library only in use."""
 
@@ -54,10 +65,19 @@ class Runtime(Protocol):
     formats: Mapping[str, str]  # each with its `platform` in the Open Inference Protocol
     packages: tuple[str, ...]  # the wheels that an image needs
     base_memory: int  # bytes of a server before it loads a model
-    devices: tuple[str, ...] = ("cpu",)  # with "gpu", its wheels bring CUDA's libraries
+    devices: tuple[str, ...] = ("cpu",)  # those that `packages` compute on; for "gpu" they bring CUDA
     precisions: tuple[str, ...] = ("fp32",)
     large_packages: tuple[str, ...] = ()  # each gets an image layer of its own
     has_speed_ups: bool = False
+    gpu_build: GpuBuild | None = None
+
+    def build_for(self, target: str) -> GpuBuild | None:
+        """None where an image for `target`, gpu or cpu, holds `packages`."""
+        return self.gpu_build if target == "gpu" else None
+
+    def link_cuda(self) -> None:
+        """Open, with no need of a GPU, the CUDA libraries that `load` does not. Raises ServingError."""
+        return
 
     def gpu_problem(self) -> str | None:
         """Why it cannot compute on a GPU here, or None if it can."""

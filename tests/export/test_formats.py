@@ -29,7 +29,7 @@ def test_each_format_has_both_sides():
 @pytest.mark.parametrize(
     ("values", "works"),
     [
-        ({"format": "onnx"}, "FORMAT=onnx DEVICE=cpu"),
+        ({"format": "onnx", "precision": "fp16"}, "PRECISION=fp32"),
         ({"format": "onnx", "device": "cpu", "precision": "bf16"}, "PRECISION=fp32"),
         ({"precision": "fp16", "device": "cpu"}, "PRECISION=fp16 with DEVICE=gpu"),
         ({"format": "export", "method": "trace"}, "FORMAT=torchscript"),

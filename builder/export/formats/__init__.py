@@ -34,7 +34,7 @@ def check(settings: ModelSettings) -> None:
     runtime = runtimes.for_format(settings.format, settings.runtime)
     if settings.runtime:
         setting += f" RUNTIME={settings.runtime}"
-    if settings.device not in runtime.devices:
+    if settings.device not in runtime.devices and not runtime.build_for(settings.device):
         raise InputError(
             f"{setting} does not go with DEVICE={settings.device}: "
             f"its image holds {runtime.title} for the CPU only.",

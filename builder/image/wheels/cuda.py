@@ -1,4 +1,4 @@
-"""Which build of torch goes into an image, from the table in `cuda.json`."""
+"""Which CUDA goes into an image: the build of torch, from the table in `cuda.json`, or a runtime's own."""
 
 import json
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchcrate.builder.errors import InputError
 from torchcrate.serving.folder import Target
+from torchcrate.serving.runtimes.base import Runtime
 
 _TABLE = json.loads(Path(__file__).with_suffix(".json").read_bytes())
 # Before these, the default index's Arm wheels had no CUDA.
@@ -36,6 +37,27 @@ def index_default() -> str | None:
     """The CUDA version of the installed torch's release in the default index."""
     known = _TABLE["torch"].get(_series())
     return str(known["default"]) if known else None
+
+
+def minimum_driver(cuda: str) -> int:
+    return int(_TABLE["cuda"][cuda]["driver"])
+
+
+def image_build(runtime: Runtime, device: Target, asked: str | None, platform: str) -> TorchBuild:
+    """Refuses a CUDA or platform that the runtime has no build for."""
+    if not (own := runtime.build_for(device)):
+        return torch_build(device, asked, platform)
+    if asked and _dotted(asked) != own.cuda:
+        raise InputError(
+            f"CUDA={asked}: the image's {runtime.title} is built for CUDA {own.cuda} only.",
+            "Leave CUDA out, or use FORMAT=torchscript.",
+        )
+    if platform != "linux/amd64":
+        raise InputError(
+            f"PLATFORM={platform}: a gpu image with {runtime.title} is built for linux/amd64 only.",
+            "Use PLATFORM=linux/amd64, DEVICE=cpu or FORMAT=torchscript.",
+        )
+    return TorchBuild(None, own.cuda, minimum_driver(own.cuda), own.gpus)
 
 
 def torch_build(device: Target, asked: str | None, platform: str) -> TorchBuild:

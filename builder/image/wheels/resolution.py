@@ -34,6 +34,7 @@ class Needs:
     extras: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()  # the user's, which `user_packages` resolves
     exported_with: dict[str, str] = field(default_factory=dict)  # their versions
+    bounds: dict[str, str] = field(default_factory=dict)  # version specifiers for some of `packages`
 
     @property
     def runtime(self) -> "Needs":
@@ -61,7 +62,8 @@ def path_of(wheel: Wheel | Offer) -> Path:
 def resolve(needs: Needs, refresh: bool = False) -> tuple[Wheel, ...]:
     """The same answer each time, until the installed versions change or `refresh` is asked for."""
     needs = replace(needs, packages=tuple(sorted({*needs.packages, *needs.extras})))
-    key = cache.key_of(str(needs), [installed_version(package) for package in needs.packages], OPTIONAL)
+    versions = [installed_version(package) for package in needs.packages]
+    key = cache.key_of(str(needs), versions, OPTIONAL, *needs.bounds.values())
     with cache.locked("wheels"):
         if not refresh and (known := cache.recall("resolutions", key)):
             return tuple(Wheel(**wheel) for wheel in known)
@@ -109,7 +111,7 @@ def _resolve(needs: Needs, refresh: bool) -> list[Offer]:
     requirements = [
         f"{name}==={installed_version(name)}{f'+{variant}' if variant else ''}"
         if name in TORCH_PACKAGES
-        else name
+        else name + needs.bounds.get(name, "")
         for name in needs.packages
     ]
     without = [name for name in OPTIONAL if name not in needs.packages]

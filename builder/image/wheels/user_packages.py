@@ -39,12 +39,15 @@ def with_runtime(needs: Needs, runtime: Sequence[Wheel], refresh: bool = False) 
         preferred = _installed() | {name: wheel.version for name, wheel in held.items()}
         preferred |= needs.exported_with
         own = [
-            f"{n}==={held[n].version}" if n in TORCH_PACKAGES else n for n in (*needs.packages, *needs.extras)
+            f"{n}==={held[n].version}" if n in TORCH_PACKAGES else n + needs.bounds.get(n, "")
+            for n in (*needs.packages, *needs.extras)
         ]
         with progress.step("Resolving REQUIREMENTS with the image's wheels"):
             # The runtime does without some of what torch asks for, and the user's packages may not.
             alone = _versions(needs.requirements, needs.target, needs.indexes, preferred, TORCH_PACKAGES)
             without = [name for name in OPTIONAL if name not in (*needs.packages, *alone)]
+            # Both builds of a package would write the same files.
+            without += [name.removesuffix("-gpu") for name in needs.bounds if name.endswith("-gpu")]
             chosen = _versions([*own, *needs.requirements], needs.target, needs.indexes, preferred, without)
             kept = [wheel for wheel in runtime if chosen.get(wheel.name) == wheel.version]
             new = [f"{n}==={v}" for n, v in chosen.items() if n not in {wheel.name for wheel in kept}]

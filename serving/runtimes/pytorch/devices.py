@@ -1,22 +1,17 @@
 """Why torch cannot use a GPU. Imports torch only where a driver may be present."""
 
-import ctypes
 import os
 import re
 import warnings
 
 from torchcrate.serving.errors import last_line
+from torchcrate.serving.runtimes import nvidia_driver
 
 
 def gpu_problem() -> str | None:
     """Why torch cannot compute on a GPU here, or None if it can."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return (
-            "no NVIDIA driver is visible (libcuda.so.1 is missing); "
-            "a container needs `--gpus all`, and a pod a limit on nvidia.com/gpu"
-        )
+    if absence := nvidia_driver.absence():
+        return absence
     try:
         import torch
     except ModuleNotFoundError:
@@ -34,7 +29,7 @@ def gpu_problem() -> str | None:
 
 def name_the_cause(said: str, cuda: str, architectures: str) -> str:
     """From what CUDA said, its version, and the GPU architectures that torch was built for."""
-    if re.search("too old|insufficient|unsupported display driver|forward compatibility", said, re.I):
+    if nvidia_driver.is_too_old(said):
         cause = f"the NVIDIA driver is too old for CUDA {cuda}; update it, or build with an older CUDA"
     elif "no kernel image" in said:
         cause = (
