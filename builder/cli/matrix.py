@@ -36,9 +36,8 @@ def for_each(variants: Sequence[Settings], action: Callable[[Settings], str], as
 def _describe(settings: Settings) -> str:
     model = settings.model
     size = size_text(model.image_size) if model.image_size else "default size"
-    return (
-        f"{model.model}, {size}, batch {model.batch_size}, {model.device}, {model.precision}, {model.format}"
-    )
+    kind = ", ".join(filter(None, (model.device, model.precision, model.format, model.runtime)))
+    return f"{model.model}, {size}, batch {model.batch_size}, {kind}"
 
 
 def _refuse_shared_names(variants: Sequence[Settings]) -> None:

@@ -88,18 +88,19 @@ def bench_command(
     picture: Path | None,
     as_json: bool,
 ) -> None:
-    """Time MODEL eager and in each format, or put load on a running server.
+    """Time MODEL eager and in each format and runtime, or put load on a running server.
 
-    FORMAT=a,b limits the formats. TORCHCRATE_TOKEN is sent to a server.
+    FORMAT=a,b and RUNTIME=a,b limit them. TORCHCRATE_TOKEN is sent to a server.
     """
     if url:
         _bench_server(url, picture or variants[0].model.sample_image, clients, duration, as_json)
         return
-    formats = axes.chosen(variants, "format") or axes.FORMATS
+    runtimes = axes.chosen(variants, "runtime")
+    formats = axes.chosen(variants, "format") or axes.formats_of(runtimes)
 
     @_each_note_once()
     def one(settings: Settings) -> str:
-        found = bench.bench(settings, formats, repeats)
+        found = bench.bench(settings, formats, repeats, runtimes)
         rows: list[Sequence[str]] = [("VARIANT", "DEVICE", *_TIMING_COLUMNS, "MEMORY", "DIFFERENCE")]
         for row in found.results:
             on_gpu = f" + {progress.human_size(row.gpu_memory)} on the GPU" if row.gpu_memory else ""
@@ -111,10 +112,12 @@ def bench_command(
             f"{found.model}, {found.image_size}, batch {found.batch_size}, {found.precision}, "
             f"{found.threads} threads, {found.results[0].timing.runs} runs each"
         )
-        console.result("\n".join([title, console.table(rows), *left_out]), asdict(found), as_json)
+        lines = [title, console.table(rows), *left_out, *(["", found.command] if found.command else [])]
+        console.result("\n".join(lines), asdict(found), as_json)
+        _say_without_make(settings, found.changes, found.command)
         return f"fastest: {min(found.results, key=lambda row: row.timing.median_ms).variant}"
 
-    for_each(axes.apart_from(variants, "format"), one, as_json)
+    for_each(axes.apart_from(variants, "format", "runtime"), one, as_json)
 
 
 def _bench_server(url: str, picture: Path | None, clients: int, duration: float, as_json: bool) -> None:
@@ -139,11 +142,11 @@ def _bench_server(url: str, picture: Path | None, clients: int, duration: float,
 @_repeats(5)
 @_option("--max-latency-ms", type=_Positive(), default=1000.0, help="The limit on a batch's p99 latency.")
 def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: float, as_json: bool) -> None:
-    """Find the batch size, precision and format with the most images/s on this machine.
+    """Find the batch size, precision, format and runtime with the most images/s on this machine.
 
-    BATCH_SIZE, PRECISION and FORMAT, each a value or a list, say what to try.
+    BATCH_SIZE, PRECISION, FORMAT and RUNTIME, each a value or a list, say what to try.
     """
-    swept = ("batch_size", "precision", "format")
+    swept = ("batch_size", "precision", "format", "runtime")
     space = tune.Space(*(axes.chosen(variants, key) for key in swept))
 
     @_each_note_once()
@@ -154,18 +157,22 @@ def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: 
         for trial in found.trials:
             status = "recommended" if trial == found.best else _first_line(trial.dropped or "")
             rows.append(
-                (trial.format, trial.precision, str(trial.batch_size), *_timing_cells(trial.timing), status)
+                (trial.title, trial.precision, str(trial.batch_size), *_timing_cells(trial.timing), status)
             )
         lines = [f"{found.model} on {found.device}, p99 up to {max_latency_ms:g} ms", console.table(rows)]
         console.result("\n".join([*lines, *(["", found.command] if found.command else [])]), details, as_json)
         console.say(f"Wrote {' and '.join(filter(None, (details['json'], details['plot'])))}.")
         if not found.command:
             raise tune.nothing_fits(found)
-        if (typed := report.next_command("image", settings, **found.changes)) != found.command:
-            console.say(f"Without make: {typed}")
+        _say_without_make(settings, found.changes, found.command)
         return found.command
 
     for_each(axes.apart_from(variants, *swept), one, as_json)
+
+
+def _say_without_make(settings: Settings, changes: dict[str, str], command: str | None) -> None:
+    if command and (typed := report.next_command("image", settings, **changes)) != command:
+        console.say(f"Without make: {typed}")
 
 
 _TIMING_COLUMNS = ("MEDIAN MS", "P99 MS", "MS/IMAGE", "IMAGES/S")

@@ -1,4 +1,4 @@
-"""One model, eager and in each format, timed on the same input."""
+"""One model, eager and in each format and runtime, timed on the same input."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import TorchcrateError
+from torchcrate.builder.measure import axes
 from torchcrate.builder.measure.axes import in_format
 from torchcrate.builder.measure.running import Measurement, Subject
 from torchcrate.builder.measure.timing import Effort, Timing
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import size_text
+from torchcrate.builder.workflows import report
 from torchcrate.builder.workflows.export import pinned_revisions, ungated_export
 from torchcrate.serving import cpus, runtimes
 from torchcrate.serving.errors import ServingError
@@ -35,6 +37,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Bench:
+    """`changes` are the settings of the fastest variant that an image can serve, and `command` builds it."""
+
     artifact: str
     method: str
     model: str
@@ -44,6 +48,8 @@ class Bench:
     threads: int
     results: list[Result]
     left_out: dict[str, str]
+    changes: dict[str, str]
+    command: str | None
 
 
 def time_in_worker(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, Measurement]:
@@ -52,12 +58,18 @@ def time_in_worker(subjects: Mapping[str, Subject], effort: Effort) -> dict[str,
     return timed
 
 
-def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None) -> Bench:
-    """A failure in the first format is raised, as it is most likely the model's; later ones are reported."""
+def bench(
+    settings: Settings, formats: Sequence[str], repeats: int | None = None, asked: Sequence[str] = ()
+) -> Bench:
+    """A failure in the first format is raised, as it is most likely the model's; later ones are reported.
+
+    `asked` limits the runtimes.
+    """
     revisions = pinned_revisions(settings.output.lock_file)
-    base = in_format(settings, formats[0])
+    kinds = [(format, runtime) for format in formats for runtime in axes.runtimes_of(format, asked)]
+    base = in_format(settings, formats[0], runtime=kinds[0][1])
     first = ungated_export(base).folder
-    subjects, left_out = _saved(settings, formats, first)
+    subjects, served, left_out = _saved(settings, kinds, first)
     subjects = {"eager": Subject(first, eager=base.model, revisions=dict(revisions)), **subjects}
     memory: dict[str, tuple[int, int | None]] = {}
     for name, subject in subjects.items():
@@ -80,14 +92,18 @@ def bench(settings: Settings, formats: Sequence[str], repeats: int | None = None
     if info.device == "gpu" and results[0].device == "cpu":
         progress.warn("No GPU can be used here. These are the CPU's times, and say nothing about a GPU.")
     facts = (info.name, size_text(info.recipe.size), info.batch_size, info.precision, cpus.available())
-    return Bench(str(first.model_file), info.method, *facts, results, left_out)
+    best = min(served.keys() & timed, key=lambda name: timed[name].timing.median_ms, default=None)
+    changes = axes.to_type(settings, served[best], "batch_size", "precision", "format") if best else {}
+    command = report.make_command("image", report.typed_values(settings, **changes)) if best else None
+    return Bench(str(first.model_file), info.method, *facts, results, left_out, changes, command)
 
 
 def _saved(
-    settings: Settings, formats: Sequence[str], first: ModelFolder
-) -> tuple[dict[str, Subject], dict[str, str]]:
-    """Each file as it is, and each format as the server runs it; and why the rest cannot be had."""
+    settings: Settings, kinds: Sequence[tuple[str, str | None]], first: ModelFolder
+) -> tuple[dict[str, Subject], dict[str, Settings], dict[str, str]]:
+    """Each file as it is and as the server runs it; the latter's settings; and why the rest cannot be had."""
     subjects: dict[str, Subject] = {}
+    served: dict[str, Settings] = {}
     left_out: dict[str, str] = {}
 
     def export(name: str, wanted: Settings) -> ModelFolder | None:
@@ -97,17 +113,20 @@ def _saved(
             left_out[name] = " ".join(error.problem.split())
             return None
 
-    for format in formats:
-        folder = first if format == first.info.format else export(format, in_format(settings, format))
+    for format, runtime in kinds:
+        title, chosen = axes.title(format, runtime), in_format(settings, format, runtime=runtime)
+        folder = first if (format, runtime) == kinds[0] else export(title, chosen)
         if folder is None:
             continue
         if folder.info.method in _METHODS:
             for method, name in _METHODS.items():
-                wanted = in_format(settings, format, method=method)
+                wanted = in_format(chosen, format, method=method)
                 if made := folder if method == folder.info.method else export(name, wanted):
                     subjects[name] = Subject(made)
         else:
-            subjects[format] = Subject(folder)
+            subjects[title] = Subject(folder)
         if runtimes.for_format(format, folder.info.runtime).has_speed_ups:
-            subjects[f"{format}, as served"] = Subject(folder, ("default",))
-    return subjects, left_out
+            title += ", as served"
+            subjects[title] = Subject(folder, ("default",))
+        served[title] = chosen
+    return subjects, served, left_out

@@ -15,6 +15,7 @@ from typing import Any
 
 from torchcrate.builder import progress
 from torchcrate.builder.export import quantise
+from torchcrate.builder.measure import axes
 from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import cpus, runtimes, tasks
@@ -89,9 +90,10 @@ def sweep(folder: ModelFolder, sizes: Sequence[int], limit_ms: float, effort: Ef
     """
     cpus.limit_libraries(cpus.available())
     loaded = runtimes.load(folder, "auto", cpus.available())
+    title = axes.title(folder.info.format, folder.info.runtime)
     for size in sizes:
         timing = problem = None
-        with progress.step(f"Timing {folder.info.format}, {folder.info.precision}, batch {size}"):
+        with progress.step(f"Timing {title}, {folder.info.precision}, batch {size}"):
             try:
                 model = startup.prove(loaded, folder, [size]).model
                 jobs = {"": partial(model.run, _sample_batch(folder, size))}

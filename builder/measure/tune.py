@@ -1,4 +1,4 @@
-"""The batch size, precision and format with the most images per second under a latency limit."""
+"""The batch size, precision, format and runtime with the most images per second under a latency limit."""
 
 import json
 import tempfile
@@ -34,6 +34,7 @@ class Space:
     batch_sizes: tuple[int, ...] = ()
     precisions: tuple[str, ...] = ()
     formats: tuple[str, ...] = ()
+    runtimes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Trial:
     batch_size: int
     timing: Timing | None = None
     dropped: str | None = None
+    runtime: str | None = None  # None for the format's usual one
+
+    @property
+    def title(self) -> str:
+        return axes.title(self.format, self.runtime)
 
 
 @dataclass(frozen=True)
@@ -64,12 +70,13 @@ class Tuning:
 def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None = None) -> Tuning:
     check_out_dir(settings)
 
-    def variant(format: str, precision: str, batch_size: int = 1) -> Settings:
-        return axes.in_format(settings, format, precision=precision, batch_size=batch_size)
+    def variant(format: str, runtime: str | None, precision: str, batch_size: int = 1) -> Settings:
+        return axes.in_format(settings, format, runtime=runtime, precision=precision, batch_size=batch_size)
 
     # The plainest export. If this fails, the fault is the model's, and no sweep would help.
-    first = min(space.formats or axes.FORMATS, key=axes.FORMATS.index)
-    plain = ungated_export(variant(first, "fp32"))
+    first = min(space.formats or axes.formats_of(space.runtimes), key=axes.FORMATS.index)
+    plainest = (first, axes.runtimes_of(first, space.runtimes)[0], "fp32")
+    plain = ungated_export(variant(*plainest))
     on_gpu = plain.report["device"] == "cuda"
     if plain.folder.info.device == "gpu" and not on_gpu:
         progress.warn("No GPU can be used here. This tunes for the CPU, and says nothing about a GPU.")
@@ -78,31 +85,30 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     info = plain.folder.info
     tune_output.check(settings.output.out_dir, info.name, size_text(info.recipe.size), inputs_of(settings))
     # Any trial may win, and a refusal then would waste the sweep.
-    for pair, size in product(_pairs(space, on_gpu), sizes):
-        check_out_dir(axes.in_format(variant(*pair, size), pair[0], image_size=info.recipe.size))
+    for kind, size in product(_kinds(space, on_gpu), sizes):
+        check_out_dir(axes.in_format(variant(*kind, size), kind[0], image_size=info.recipe.size))
     trials: list[Trial] = []
-    for format, precision in _pairs(space, on_gpu):
-        wanted = [Trial(format, precision, size) for size in sizes]
+    for kind in _kinds(space, on_gpu):
+        format, runtime, precision = kind
+        wanted = [Trial(format, precision, size, runtime=runtime) for size in sizes]
         try:
-            is_plain = (format, precision) == (first, "fp32")
-            folder = (plain if is_plain else ungated_export(variant(format, precision))).folder
+            folder = (plain if kind == plainest else ungated_export(variant(*kind))).folder
         except TorchcrateError as error:
             trials += [replace(trial, dropped=_reason(error)) for trial in wanted]
         else:
             trials += _sweep(folder, wanted, limit_ms, effort)
 
     def verify(trial: Trial) -> Export:
-        with progress.step(f"Verifying {trial.format}, {trial.precision}, batch {trial.batch_size}"):
-            return publish_export(variant(trial.format, trial.precision, trial.batch_size))
+        with progress.step(f"Verifying {trial.title}, {trial.precision}, batch {trial.batch_size}"):
+            return publish_export(variant(trial.format, trial.runtime, trial.precision, trial.batch_size))
 
     trials, winner = choose(trials, limit_ms, verify)
     tuning = Tuning(info.name, size_text(info.recipe.size), plain.report["device_name"], limit_ms, trials)
     if winner is None:
         return tuning
     best, exported = winner
-    built = variant(best.format, best.precision, best.batch_size).model
-    implied = [key for key in ("device", "method") if getattr(built, key) != getattr(settings.model, key)]
-    changes = {key: str(getattr(built, key)) for key in ("batch_size", "precision", "format", *implied)}
+    built = variant(best.format, best.runtime, best.precision, best.batch_size)
+    changes = axes.to_type(settings, built, "batch_size", "precision", "format")
     return replace(
         tuning,
         best=best,
@@ -113,14 +119,15 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     )
 
 
-def _pairs(space: Space, on_gpu: bool) -> Iterator[tuple[str, str]]:
-    """Unless they are asked for, only the formats and precisions that a runtime has on this device."""
+def _kinds(space: Space, on_gpu: bool) -> Iterator[tuple[str, str | None, str]]:
+    """Format, runtime and precision. Unless they are asked for, only what a runtime has on this device."""
     usual = ("fp32", "fp16", "bf16") if on_gpu else ("fp32", "bf16")
-    for format in space.formats or axes.FORMATS:
-        runtime = runtimes.for_format(format)
-        if space.formats or not on_gpu or "gpu" in runtime.devices:
-            precisions = space.precisions or [each for each in usual if each in runtime.precisions]
-            yield from ((format, precision) for precision in precisions)
+    for format in space.formats or axes.formats_of(space.runtimes):
+        for name in axes.runtimes_of(format, space.runtimes):
+            runtime = runtimes.for_format(format, name)
+            if space.formats or space.runtimes or not on_gpu or "gpu" in runtime.devices:
+                precisions = space.precisions or [each for each in usual if each in runtime.precisions]
+                yield from ((format, name, precision) for precision in precisions)
 
 
 def _sweep(folder: ModelFolder, wanted: Sequence[Trial], limit_ms: float, effort: Effort) -> list[Trial]:

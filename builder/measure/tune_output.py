@@ -50,7 +50,7 @@ def _plot(tuning: "Tuning", path: Path) -> None:
     lines: dict[str, dict[int, Timing]] = {}
     for trial in tuning.trials:
         if trial.timing:
-            lines.setdefault(f"{trial.format}, {trial.precision}", {})[trial.batch_size] = trial.timing
+            lines.setdefault(f"{trial.title}, {trial.precision}", {})[trial.batch_size] = trial.timing
     figure = Figure(figsize=(8, 5), layout="constrained")
     plot = figure.subplots()
     for label, timings in lines.items():

@@ -25,7 +25,7 @@ DEFAULT_FILE = Path("torchcrate.yaml")
 GROUPS: dict[str, type[Group]] = {
     name: kind for name, kind in get_type_hints(Settings).items() if name not in ("typed", "config")
 }
-MATRIX = ("model", "image_size", "batch_size", "precision", "device", "format")
+MATRIX = ("model", "image_size", "batch_size", "precision", "device", "format", "runtime")
 MAX_VARIANTS = 1024
 # Each variant holds its own copy of the settings.
 _MAX_MATRIX_SIZE = 16 << 20

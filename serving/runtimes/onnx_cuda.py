@@ -1,6 +1,7 @@
 """ONNX Runtime's CUDA provider. Where that does not start, ONNX Runtime takes the CPU and raises nothing."""
 
 import ctypes
+import re
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ def gpu_problem() -> str | None:
 
 
 def name_the_cause(said: str) -> str:
+    if core := re.search(r"CUDA (failure|error) [^;]*[^; ]", said):  # it lies amid C++ signatures
+        said = core[0]
     if nvidia_driver.is_too_old(said):
         cause = f"the NVIDIA driver is too old for CUDA {BUILD.cuda}, the only one that ONNX Runtime has"
     elif "no kernel image" in said:

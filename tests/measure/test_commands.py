@@ -70,7 +70,12 @@ def test_bench_times_every_variant_on_the_same_input(in_process):
     found = json.loads(result.stdout)
     rows = {row["variant"]: row for row in found["results"]}
     served = ["torchscript, as served", "export", "export, as served"]
-    assert list(rows) == ["eager", "traced", "scripted", *served, "onnx"]
+    assert list(rows) == ["eager", "traced", "scripted", *served, "onnx", "onnx on openvino"]
+    formats = {"torchscript, as served": "torchscript", "export, as served": "export", "onnx": "onnx"}
+    best = min([*formats, "onnx on openvino"], key=lambda name: rows[name]["timing"]["median_ms"])
+    words = shlex.split(found["command"])
+    assert f"FORMAT={formats.get(best, 'onnx')}" in words
+    assert ("RUNTIME=openvino" in words, "DEVICE=cpu" in words) == ("openvino" in best, "onnx" in best)
     for row in rows.values():
         timing = row["timing"]
         assert timing["runs"] == 2
@@ -106,6 +111,19 @@ def test_tune_recommends_a_verified_export_and_writes_json_and_a_plot(in_process
     assert Path(found["artifact"]).is_file()
     with Image.open(found["plot"]) as plot:
         assert plot.format == "PNG"
+
+
+def test_tune_tries_each_runtime_and_names_the_winners(in_process):
+    words = ["--batch-size=1", "--runtime=openvino,onnxruntime", "--max-latency-ms=1e6", "--json"]
+    found = json.loads(invoke(tune_command, *words).stdout)
+    assert [(trial["format"], trial["runtime"], trial["dropped"]) for trial in found["trials"]] == [
+        ("onnx", None, None),
+        ("onnx", "openvino", None),
+    ]
+    winner = found["best"]["runtime"] or "onnxruntime"
+    # Only the CPU was timed, although ONNX Runtime also has a gpu image.
+    assert {f"RUNTIME={winner}", "FORMAT=onnx", "DEVICE=cpu"} <= set(shlex.split(found["command"]))
+    assert Path(found["artifact"]).parent.name.endswith("_openvino") == (winner == "openvino")
 
 
 def test_tune_fails_when_nothing_is_fast_enough_and_drops_what_cannot_be_exported(in_process):
