@@ -32,6 +32,11 @@ def formats_of(asked: Sequence[str]) -> tuple[str, ...]:
     return tuple(format for format in FORMATS if not asked or {*asked} & {*runtimes.names_for(format)})
 
 
+def computing_in(precision: str, formats: Sequence[str]) -> Sequence[str]:
+    """The same formats, with those first whose usual runtime has the precision."""
+    return sorted(formats, key=lambda format: precision not in runtimes.for_format(format).precisions)
+
+
 def runtimes_of(format: str, asked: Sequence[str]) -> list[str | None]:
     """Those `asked` for that run the format, or else all that are installed. None is its usual one."""
     usual, *others = able = runtimes.names_for(format)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import TorchcrateError
+from torchcrate.builder.export import quantise
 from torchcrate.builder.measure import axes
 from torchcrate.builder.measure.axes import in_format
 from torchcrate.builder.measure.running import Measurement, Subject
@@ -66,11 +67,16 @@ def bench(
     `asked` limits the runtimes.
     """
     revisions = pinned_revisions(settings.output.lock_file)
+    formats = axes.computing_in(settings.model.precision, formats)
     kinds = [(format, runtime) for format in formats for runtime in axes.runtimes_of(format, asked)]
     base = in_format(settings, formats[0], runtime=kinds[0][1])
     first = ungated_export(base).folder
     subjects, served, left_out = _saved(settings, kinds, first)
-    subjects = {"eager": Subject(first, eager=base.model, revisions=dict(revisions)), **subjects}
+    eager = quantise.unquantised(base.model)
+    subjects = {"eager": Subject(first, eager=eager, revisions=dict(revisions)), **subjects}
+    if eager.precision != base.model.precision:  # a quantised folder stores its own outputs, not eager's
+        plain = ungated_export(replace(base, model=eager)).folder
+        subjects = {name: replace(subject, reference=plain) for name, subject in subjects.items()}
     memory: dict[str, tuple[int, int | None]] = {}
     for name, subject in subjects.items():
         try:

@@ -36,6 +36,7 @@ class Subject:
     speed_ups: tuple[str, ...] = ()
     eager: ModelSettings | None = None
     revisions: Mapping[str, str] = field(default_factory=dict)
+    reference: ModelFolder | None = None  # holds the eager model's outputs, if `folder` does not
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def time_together(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, 
     found = {}
     for name, (model, batch, speed_ups) in warm.items():
         folder = subjects[name].folder
-        _, expected = selfcheck.read_proof(folder)
+        _, expected = selfcheck.read_proof(subjects[name].reference or folder)
         tolerance = folder.info.tolerances[model.device]
         gap = max(tasks.named(folder.info.task).compare(row, expected, tolerance) for row in model.run(batch))
         found[name] = Measurement(

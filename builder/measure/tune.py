@@ -10,7 +10,7 @@ from typing import Any
 
 from torchcrate.builder import progress, worker
 from torchcrate.builder.errors import StepError, TorchcrateError
-from torchcrate.builder.export import out_dir
+from torchcrate.builder.export import out_dir, quantise
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.measure import axes, tune_output
 from torchcrate.builder.measure.bench import RUNNING
@@ -85,10 +85,11 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     info = plain.folder.info
     tune_output.check(settings.output.out_dir, info.name, size_text(info.recipe.size), inputs_of(settings))
     # Any trial may win, and a refusal then would waste the sweep.
-    for kind, size in product(_kinds(space, on_gpu), sizes):
+    kinds = list(_kinds(space, on_gpu, calibrated=settings.model.calibrate is not None))
+    for kind, size in product(kinds, sizes):
         check_out_dir(axes.in_format(variant(*kind, size), kind[0], image_size=info.recipe.size))
     trials: list[Trial] = []
-    for kind in _kinds(space, on_gpu):
+    for kind in kinds:
         format, runtime, precision = kind
         wanted = [Trial(format, precision, size, runtime=runtime) for size in sizes]
         try:
@@ -119,9 +120,9 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     )
 
 
-def _kinds(space: Space, on_gpu: bool) -> Iterator[tuple[str, str | None, str]]:
+def _kinds(space: Space, on_gpu: bool, calibrated: bool) -> Iterator[tuple[str, str | None, str]]:
     """Format, runtime and precision. Unless they are asked for, only what a runtime has on this device."""
-    usual = ("fp32", "fp16", "bf16") if on_gpu else ("fp32", "bf16")
+    usual = ("fp32", "fp16", "bf16") if on_gpu else ("fp32", "bf16", *[quantise.PRECISION] * calibrated)
     for format in space.formats or axes.formats_of(space.runtimes):
         for name in axes.runtimes_of(format, space.runtimes):
             runtime = runtimes.for_format(format, name)

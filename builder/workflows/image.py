@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.export import formats, out_dir
+from torchcrate.builder.export import out_dir
 from torchcrate.builder.export.types import Export, default_tag
 from torchcrate.builder.image import build, build_context, dockerfile, smoke
 from torchcrate.builder.image.base import selection
@@ -31,9 +31,9 @@ def image_reference(settings: Settings, exported: Export) -> Reference:
 
 def check_image_settings(settings: Settings) -> None:
     """Refuse what cannot work, before any slow step."""
-    formats.check(settings.model)
-    runtime = runtimes.for_format(settings.model.format, settings.model.runtime)
-    image_build(runtime, settings.model.device, settings.image.cuda, settings.image.platform)
+    model = settings.model
+    runtime = runtimes.named(model.runtime) if model.runtime else runtimes.for_format(model.format)
+    image_build(runtime, model.device, settings.image.cuda, settings.image.platform)
     if settings.image.template:
         dockerfile.parse(settings.image.template)
     if settings.image.require_gpu and settings.model.device == "cpu":

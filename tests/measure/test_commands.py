@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
+from tests.int8 import colours
 from tests.support import REPOSITORY, TORCHCRATE, torchcrate_json
 from torchcrate.builder import worker
 from torchcrate.builder.cli.measure import bench_command, tune_command
@@ -124,6 +125,17 @@ def test_tune_tries_each_runtime_and_names_the_winners(in_process):
     # Only the CPU was timed, although ONNX Runtime also has a gpu image.
     assert {f"RUNTIME={winner}", "FORMAT=onnx", "DEVICE=cpu"} <= set(shlex.split(found["command"]))
     assert Path(found["artifact"]).parent.name.endswith("_openvino") == (winner == "openvino")
+
+
+def test_with_pictures_to_calibrate_on_int8_is_measured_too(in_process, tmp_path):
+    words = [f"--calibrate={colours.pictures(tmp_path / 'photos')}", "--runtime=openvino", "--json"]
+    model = f"{colours.__file__}:model"
+    timed = json.loads(invoke(bench_command, *words, "--precision=int8", model=model).stdout)
+    eager, quantised = timed["results"]
+    assert eager["difference"] < 1e-4 < quantised["difference"] < 1e-1
+    assert {"PRECISION=int8", "RUNTIME=openvino", "DEVICE=cpu"} <= set(shlex.split(timed["command"]))
+    tuned = json.loads(invoke(tune_command, *words, "--batch-size=1", model=model).stdout)
+    assert [trial["precision"] for trial in tuned["trials"] if trial["timing"]] == ["fp32", "int8"]
 
 
 def test_tune_fails_when_nothing_is_fast_enough_and_drops_what_cannot_be_exported(in_process):
