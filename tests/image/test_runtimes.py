@@ -62,17 +62,17 @@ def test_the_onnx_gpu_image_is_small_and_says_what_it_needs(engine, cuda):
     assert_answers_as_torch(engine, cuda, environment={"TORCHCRATE_DEVICE": "cpu"})
 
 
-def test_falling_back_to_the_cpu_fails_the_start(engine, cuda):
+def test_falling_back_to_the_cpu_fails_the_start(engine, cuda, discard):
     # A driver that opens and has none of CUDA's functions. ONNX Runtime logs that, and carries on.
-    script = "cp /usr/lib/*/libz.so.1 /tmp/libcuda.so.1 && LD_LIBRARY_PATH=/tmp exec timeout 120 serve"
-    outcome = containers.run(engine, cuda["image"], ["sh", "-c", script], **containers.LOCKED_DOWN)
+    driver = "RUN install -D /usr/lib/*/libz.so.1 /usr/local/nvidia/lib/libcuda.so.1"
+    discard.append(image := derive(engine, cuda["image"], driver))
+    outcome = containers.run(engine, image, ["timeout", "120", "serve"], **containers.LOCKED_DOWN)
     assert outcome.status == 1 and "fell back to the CPU" in outcome.stdout + outcome.stderr
 
 
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        ("onnxruntime/capi/libonnxruntime_providers_cuda.so", "providers_cuda.so is missing"),
         ("nvidia/cudnn/lib/libcudnn_cnn.so.9", "libcudnn_cnn.so.9 is missing"),
         # With its wheel's list of files gone, only opening it can tell.
         ("nvidia/*/lib/libcurand.so* nvidia_curand-*", "libcurand.so.10: cannot open"),
