@@ -142,6 +142,12 @@ def test_a_model_that_a_format_cannot_express_is_sent_to_torchscript(tmp_path, n
 
 
 @pytest.mark.slow
+def test_onnx_refuses_a_list_with_an_item_for_each_picture(tmp_path):
+    with pytest.raises(InputError, match="separate tensors for each picture"):
+        make(tmp_path, tiny.detector(), "detection", batch_size=2, **SETTINGS["onnx"])
+
+
+@pytest.mark.slow
 def test_onnx_names_its_ends_also_when_an_output_comes_twice(tmp_path):
     class Twice(tiny.Classifier):
         def forward(self, x):

@@ -36,6 +36,8 @@ class Onnx(Format):
             raise job.inexpressible(explain(cause)) from error
         assert exported is not None
         model = exported.model
+        if len(model.graph.outputs) != len(job.output_names):
+            raise job.inexpressible("it returns separate tensors for each picture of a batch.")
         _name_ends(model.graph, job.output_names)
         graphs: list[onnx_ir.Graph | onnx_ir.Function] = [model.graph, *model.functions.values()]
         for graph in graphs:
