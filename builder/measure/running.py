@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from torchcrate.builder import progress
-from torchcrate.builder.export import quantise
 from torchcrate.builder.measure import axes
 from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
 from torchcrate.builder.settings.model import ModelSettings
@@ -148,7 +147,6 @@ def _eager(settings: ModelSettings, revisions: Mapping[str, str]) -> Model:
     from torchcrate.serving.runtimes.pytorch import Torch
     from torchcrate.serving.runtimes.pytorch.model import DTYPES, TorchModel
 
-    settings = quantise.unquantised(settings)  # the Python model has no int8 form
     loaded = load(settings, revisions)
     device, dtype = runtimes.choose_device(Torch(), "auto", settings.device), DTYPES[settings.precision]
     module: Any = loaded.module.to(device)
