@@ -22,6 +22,9 @@ from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.runtimes.base import Model
 
 _PROBES = 8  # pictures on which a layer's harm is measured
+# The part of the allowed changes that the search may use. It stops at its first lucky result, and on the
+# pictures that set the ranges, so the held-out ones do worse.
+_ALLOWANCE = 0.25
 _TIMED_RUNS = 5
 
 
@@ -53,8 +56,7 @@ def write_folder(fp32: ModelFolder, files: Sequence[Path], minimum: float, path:
         return count / total
 
     with progress.step("Searching for the layers to leave in fp32"):
-        # A choice that only just passes on these pictures would fail on others as often as not.
-        left_out = search.layers_to_leave(quantiser.layers, harm, agreement, (1 + minimum) / 2)
+        left_out = search.layers_to_leave(quantiser.layers, harm, agreement, 1 - _ALLOWANCE * (1 - minimum))
     model = with_int8([layer for layer in quantiser.layers if layer not in left_out])
     with progress.step(f"Checking the int8 file on {len(split.held_out)} held-out pictures"):
         count, total = pictures.agreeing(predictor, model, split.held_out), len(split.held_out)
