@@ -106,7 +106,7 @@ def _without_copies(predictor: Predictor, files: Sequence[Path]) -> Iterator[tup
     for file in files:
         prepared = prepare(predictor, file)
         planes = (Image.fromarray(plane).resize(_THUMBNAIL, Image.Resampling.BOX) for plane in prepared.array)
-        thumbnail = np.concatenate([np.ravel(plane) for plane in planes])
+        thumbnail = np.concatenate([np.asarray(plane).ravel() for plane in planes])
         limit = _SAME * np.ptp(prepared.array, axis=(1, 2)).max()
         if not kept or np.abs(np.array(kept) - thumbnail).max(axis=1).min() > limit:
             kept.append(thumbnail)
