@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchcrate.builder import progress
+from torchcrate.builder.measure import axes
 from torchcrate.builder.measure.timing import WARM_UP_RUNS, Effort, Timing, interleave
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import cpus, runtimes, tasks
@@ -35,6 +36,7 @@ class Subject:
     speed_ups: tuple[str, ...] = ()
     eager: ModelSettings | None = None
     revisions: Mapping[str, str] = field(default_factory=dict)
+    reference: ModelFolder | None = None  # holds the eager model's outputs, if `folder` does not
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def time_together(subjects: Mapping[str, Subject], effort: Effort) -> dict[str, 
     found = {}
     for name, (model, batch, speed_ups) in warm.items():
         folder = subjects[name].folder
-        _, expected = selfcheck.read_proof(folder)
+        _, expected = selfcheck.read_proof(subjects[name].reference or folder)
         tolerance = folder.info.tolerances[model.device]
         gap = max(tasks.named(folder.info.task).compare(row, expected, tolerance) for row in model.run(batch))
         found[name] = Measurement(
@@ -93,9 +95,10 @@ def sweep(folder: ModelFolder, sizes: Sequence[int], limit_ms: float, effort: Ef
     from torchcrate.serving.checks import startup
 
     loaded = runtimes.load(folder, "auto", cpus.available())
+    title = axes.title(folder.info.format, folder.info.runtime)
     for size in sizes:
         timing = problem = None
-        with progress.step(f"Timing {folder.info.format}, {folder.info.precision}, batch {size}"):
+        with progress.step(f"Timing {title}, {folder.info.precision}, batch {size}"):
             try:
                 model = startup.prove(loaded, folder, [size]).model
                 jobs = {"": partial(model.run, _sample_batch(folder, size))}

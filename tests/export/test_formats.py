@@ -29,7 +29,7 @@ def test_each_format_has_both_sides():
 @pytest.mark.parametrize(
     ("values", "works"),
     [
-        ({"format": "onnx"}, "FORMAT=onnx DEVICE=cpu"),
+        ({"format": "onnx", "precision": "fp16"}, "PRECISION=fp32"),
         ({"format": "onnx", "device": "cpu", "precision": "bf16"}, "PRECISION=fp32"),
         ({"precision": "fp16", "device": "cpu"}, "PRECISION=fp16 with DEVICE=gpu"),
         ({"format": "export", "method": "trace"}, "FORMAT=torchscript"),
@@ -139,6 +139,12 @@ def test_a_model_that_a_format_cannot_express_is_sent_to_torchscript(tmp_path, n
     with pytest.raises(InputError, match=r"Use FORMAT=torchscript") as refusal:
         make(tmp_path, Branch(), **SETTINGS[name])
     assert line_of("branch", __file__) in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_onnx_refuses_a_list_with_an_item_for_each_picture(tmp_path):
+    with pytest.raises(InputError, match="separate tensors for each picture"):
+        make(tmp_path, tiny.detector(), "detection", batch_size=2, **SETTINGS["onnx"])
 
 
 @pytest.mark.slow

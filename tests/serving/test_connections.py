@@ -17,6 +17,7 @@ import pytest
 from tests.preprocessing.pictures import plain
 from tests.serving.folders import is_answer_to
 from tests.serving.process import IMAGE_COMMAND, PATIENCE, started, until
+from torchcrate.serving import logs
 
 RED, BLUE = plain("red"), plain("blue")
 # More than the kernel's buffers hold.
@@ -35,7 +36,6 @@ main.main()
 """
 # What curl --http2 and Java's HttpClient add.
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
-from torchcrate.serving import logs
 
 
 @pytest.fixture(scope="module")

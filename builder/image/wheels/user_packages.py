@@ -18,7 +18,7 @@ from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.types import Packages
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels import resolution
-from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter, offers
+from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter, offers, overrides
 from torchcrate.builder.image.wheels.requirements import UnresolvedError, name_of, spelled
 from torchcrate.builder.image.wheels.resolution import OPTIONAL, TORCH_PACKAGES, Needs
 from torchcrate.serving.folder import INFO_FILE, ModelInfo
@@ -39,12 +39,15 @@ def with_runtime(needs: Needs, runtime: Sequence[Wheel], refresh: bool = False) 
         preferred = _installed() | {name: wheel.version for name, wheel in held.items()}
         preferred |= needs.exported_with
         own = [
-            f"{n}==={held[n].version}" if n in TORCH_PACKAGES else n for n in (*needs.packages, *needs.extras)
+            f"{n}==={held[n].version}" if n in TORCH_PACKAGES else n + needs.bounds.get(n, "")
+            for n in (*needs.packages, *needs.extras)
         ]
         with progress.step("Resolving REQUIREMENTS with the image's wheels"):
             # The runtime does without some of what torch asks for, and the user's packages may not.
             alone = _versions(needs.requirements, needs.target, needs.indexes, preferred, TORCH_PACKAGES)
             without = [name for name in OPTIONAL if name not in (*needs.packages, *alone)]
+            # Both builds of a package would write the same files.
+            without += [name.removesuffix("-gpu") for name in needs.bounds if name.endswith("-gpu")]
             chosen = _versions([*own, *needs.requirements], needs.target, needs.indexes, preferred, without)
             kept = [wheel for wheel in runtime if chosen.get(wheel.name) == wheel.version]
             new = [f"{n}==={v}" for n, v in chosen.items() if n not in {wheel.name for wheel in kept}]
@@ -135,7 +138,7 @@ def _versions(
         # uv keeps the versions that it finds in its output file, where it can.
         (chosen := Path(scratch, "chosen.txt")).write_text("\n".join(map("==".join, preferred.items())))
         Path(scratch, "bounds.txt").write_text("\n".join(_bounds()))
-        Path(scratch, "without.txt").write_text("\n".join(f"{n}; sys_platform == 'none'" for n in without))
+        Path(scratch, "without.txt").write_text(overrides(without))
         command = [
             *(
                 find_uv_bin(),
