@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "StepError", "TorchcrateError", "build_image", "compare", "export", "push"]
 
 # These libraries report their use unless told otherwise before they are imported. Every process of
