@@ -135,12 +135,16 @@ def _other_extras(pairs: list[tuple[_Item, _Item]], reach: float, slack: int) ->
 
 
 def _mask_gap(one: _Item, two: _Item) -> float:
-    """The share of the two masks' box in which they differ, leaving out a pixel along their edges."""
+    """The share of their common box in which two masks differ, leaving out a pixel along their edges.
+
+    Rounding can give one box a further row or column, which is much of a thin one.
+    """
     corners = np.array([one["box"], two["box"]])
-    (left, top), (right, bottom) = corners[:, :2].min(axis=0), corners[:, 2:].max(axis=0)
-    planes = np.zeros((2, bottom - top, right - left), bool)
-    for plane, (x0, y0, x1, y1), mask in zip(
-        planes, corners - (left, top, left, top), (one, two), strict=True
-    ):
-        plane[y0:y1, x0:x1] = np.asarray(masks.decoded(mask["png"]))
+    start, end = corners[:, :2].max(axis=0), corners[:, 2:].min(axis=0)
+    if (end <= start).any():
+        return 0.0
+    planes = [
+        np.asarray(masks.decoded(mask["png"]).crop((*(start - corner), *(end - corner))), bool)
+        for mask, corner in zip((one, two), corners[:, :2], strict=True)
+    ]
     return masks.share_off_edges(planes[0], planes[1], 1)

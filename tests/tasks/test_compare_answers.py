@@ -97,6 +97,18 @@ def test_an_objects_mask_is_compared():
     assert "the masks differ" in differs("detection", masked(x < 25), masked(x < 40))
 
 
+def test_rounding_may_give_a_thin_mask_a_further_column():
+    def masked(left, columns):
+        answer = found((1, 0.9, (left, 10, 13, 50)))
+        png = masks.encoded(Image.fromarray(np.tile(columns, (40, 1))))
+        answer["detections"][0]["mask"] = {"box": [int(left), 10, 13, 50], "png": png}
+        return answer
+
+    ours = masked(10, [False, False, False])
+    assert differs("detection", ours, masked(9.999, [True, False, False, False])) is None
+    assert "the masks differ" in differs("detection", ours, masked(9.999, [True, True, True, True]))
+
+
 def test_a_masks_edge_may_move_by_a_pixel_of_the_input():
     def enlarged(scores, size):
         return torch.nn.functional.interpolate(scores, size, mode="bilinear")

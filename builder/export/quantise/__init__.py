@@ -7,7 +7,6 @@ from typing import Any
 
 from torchcrate.builder import cache, progress, worker
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.export.accuracy import files
 from torchcrate.builder.export.types import Export
 from torchcrate.builder.settings.model import MIN_AGREEMENT, ModelSettings
 from torchcrate.serving import runtimes, tasks
@@ -64,6 +63,8 @@ def describe(found: dict[str, Any]) -> list[str]:
 
 def _checked_pictures(settings: ModelSettings) -> dict[str, Path]:
     """Refuse what is plain before the export. The pictures are sorted by their hashes, not their names."""
+    from torchcrate.builder.export.accuracy import files  # it imports Pillow
+
     if settings.device != "cpu" or not _runs_it(settings.format):
         able = " or ".join(f"FORMAT={name}" for name in runtimes.formats() if _runs_it(name))
         raise InputError(
