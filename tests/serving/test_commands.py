@@ -81,7 +81,7 @@ def test_run_gives_the_reference_answer_and_leaves_no_container(engine, tmp_path
 
         assert_reference_answer(url, Authorization="Bearer s3cret")
         assert httpx.get(url, trust_env=False).status_code == 401
-        assert "<canvas" in httpx.get(url, auth=("", "s3cret"), trust_env=False).text
+        assert 'type="file"' in httpx.get(url, auth=("", "s3cret"), trust_env=False).text
 
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(PATIENCE) == 0
