@@ -24,7 +24,7 @@ HOMES = (
     "serving/runtimes/pytorch/private_api.py",
     "serving/server/http/uvicorn_server.py",
 )
-DOCUMENTED = {"_exit", "_asdict", "_replace", "_fields"}  # by Python's own manual
+DOCUMENTED = {"_exit", "_current_frames", "_asdict", "_replace", "_fields"}  # by Python's own manual
 
 
 def private_names(code):
