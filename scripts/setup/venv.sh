@@ -54,7 +54,7 @@ install() {
 if ! install >/dev/null 2>&1; then
     quietly "${pip[@]}" download --no-deps --require-hashes -r "$lock" --dest "$wheels" ||
         fail "The packages could not be downloaded." "Check the network and pip's index, then run the command again."
-    quietly install || fail "The packages could not be installed." "Check the free disk: .venv needs 7 GB."
+    quietly install || fail "The packages could not be installed." "Check the free disk: .venv needs 9 GB."
 fi
 quietly "${uv[@]}" --no-build-isolation --editable .
 # Where PYTHONDONTWRITEBYTECODE is set, every import of torch would otherwise compile it again.
