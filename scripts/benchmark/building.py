@@ -25,7 +25,7 @@ from torchcrate.builder.sources import hub
 
 from .pipelines import BASELINE, Given, HandWritten, Torchcrate
 from .processes import scratch
-from .results import Goal, Results, goal_table, note_list
+from .results import Ratio, Results, note_list, ratio_table
 from .sandbox import require_tools, sandbox
 
 T = TypeVar("T")
@@ -36,7 +36,6 @@ BOTH = "From nothing to a pushed image, s"
 ANOTHER, UNCHANGED = "Another model, verified and pushed, s", "Unchanged rerun, s"
 SIZE, MEMORY = "Image size, MB", "Builder's peak memory outside the model worker, MB"
 ONNX = "torchcrate ONNX"
-_MEMORY_GOAL_MB = 300
 _PIPELINES: list[type[Torchcrate | HandWritten]] = [Torchcrate, HandWritten]
 
 
@@ -117,20 +116,11 @@ def _context(folder: Path, settings: ImageSettings) -> Path:
 
 def markdown(results: Results) -> list[str]:
     theirs, ours = HandWritten.name, Torchcrate.name
-    bounds = {IMAGE: 1.3, PUSH: 10, BOTH: 3, ANOTHER: 1, UNCHANGED: 20}
-    goals = [
-        *(
-            Goal(measure, (measure, theirs), (measure, ours), bound=bound)
-            for measure, bound in bounds.items()
-        ),
-        Goal(f"{SIZE}, CUDA", (SIZE, theirs), (SIZE, ours)),
-        Goal(f"{SIZE}, ONNX", (SIZE, theirs), (SIZE, ONNX), bound=10),
+    ratios = [
+        *(Ratio(m, (m, theirs), (m, ours)) for m in (IMAGE, PUSH, BOTH, ANOTHER, UNCHANGED)),
+        Ratio(f"{SIZE}, CUDA", (SIZE, theirs), (SIZE, ours)),
+        Ratio(f"{SIZE}, ONNX", (SIZE, theirs), (SIZE, ONNX)),
     ]
-    rows = [goal.row(results) for goal in goals]
-    for who in (ours, ONNX):
-        if values := results.values((MEMORY, who)):
-            met = "yes" if max(values) < _MEMORY_GOAL_MB else "**no**"
-            rows.append(
-                [MEMORY, f"{who} {results.shown((MEMORY, who))}", "-", f"below {_MEMORY_GOAL_MB}", met]
-            )
-    return [note_list(results), goal_table(rows)]
+    rows = [ratio.row(results) for ratio in ratios]
+    rows += [[MEMORY, f"{who} {results.shown((MEMORY, who))}", "-"] for who in (ours, ONNX)]
+    return [note_list(results), ratio_table(rows)]

@@ -11,7 +11,7 @@ from torchcrate.builder.measure.running import Subject
 from torchcrate.builder.measure.timing import Effort
 from torchcrate.builder.settings.resolve import from_keywords
 
-from .results import Goal, Results, goal_table, note_list, sample_table
+from .results import Ratio, Results, note_list, ratio_table, sample_table
 
 PLAIN, GRAPHED = "TorchScript", "torchcrate, CUDA graphs"
 _SPEED_UPS = {PLAIN: (), "torchcrate": ("default",), GRAPHED: ("default", "cuda-graphs")}
@@ -46,9 +46,6 @@ def run(options: Namespace, results: Results) -> None:
 
 def markdown(results: Results) -> list[str]:
     on_gpu = results.notes.get("Device") != "cpu"
-    goals = [
-        Goal(m, (m, GRAPHED), (m, PLAIN), bound=3 if on_gpu and "batch 1," in m else None)
-        for m in results.samples
-    ]
+    ratios = [Ratio(m, (m, GRAPHED), (m, PLAIN)) for m in results.samples]
     warning = [] if on_gpu else ["**Run on the CPU, with no CUDA graph: these say nothing about a GPU.**"]
-    return [*warning, note_list(results), goal_table(g.row(results) for g in goals), sample_table(results)]
+    return [*warning, note_list(results), ratio_table(r.row(results) for r in ratios), sample_table(results)]

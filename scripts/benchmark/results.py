@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
@@ -15,7 +15,6 @@ from torchcrate.builder import cache, progress
 from torchcrate.serving import cpus
 
 Cell = tuple[str, str]  # a measure, and who was measured
-Relation = Literal["at least", "at most", "below"]
 
 
 class Results:
@@ -53,29 +52,19 @@ class Results:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """On the ratio of two medians, `over` / `under`. Without a `bound`, the ratio is only reported."""
+class Ratio:
+    """Of two medians, `over` / `under`."""
 
     title: str
     over: Cell
     under: Cell
-    relation: Relation = "at least"
-    bound: float | None = None
 
     def row(self, results: Results) -> list[str]:
-        goal = f"{self.relation} {self.bound:g}×" if self.bound else "-"
         over, under = results.values(self.over), results.values(self.under)
         if not (over and under):
-            return [self.title, "-", "-", goal, "not measured"]
-        ratio = statistics.median(over) / statistics.median(under)
+            return [self.title, "not measured", "-"]
         sides = " / ".join(f"{cell[1]} {results.shown(cell)}" for cell in (self.over, self.under))
-        return [self.title, sides, f"{ratio:.2f}×", goal, self._verdict(ratio)]
-
-    def _verdict(self, ratio: float) -> str:
-        if self.bound is None:
-            return "-"
-        met = {"at least": ratio >= self.bound, "at most": ratio <= self.bound, "below": ratio < self.bound}
-        return "yes" if met[self.relation] else "**no**"
+        return [self.title, sides, f"{statistics.median(over) / statistics.median(under):.2f}×"]
 
 
 def number(value: float) -> str:
@@ -87,8 +76,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
 
 
-def goal_table(rows: Iterable[Sequence[str]]) -> str:
-    return table([["", "Medians (range)", "Ratio", "Goal", "Met"], *rows])
+def ratio_table(rows: Iterable[Sequence[str]]) -> str:
+    return table([["", "Medians (range)", "Ratio"], *rows])
 
 
 def sample_table(results: Results) -> str:

@@ -11,7 +11,7 @@ from torchcrate.serving.folder import ModelFolder
 from . import workloads
 from .contestants import OURS, Setup
 from .processes import TORCHCRATE, PeakMemory, Program, scratch
-from .results import Goal, Results, goal_table, note_list
+from .results import Ratio, Results, note_list, ratio_table
 from .server import started
 
 _LAYERS = {"100 MB": 6, "1 GB": 60}
@@ -71,5 +71,5 @@ def markdown(results: Results) -> list[str]:
         **dict.fromkeys((EXPORT, EXPORT_MEMORY, START, LATENCY, MEMORY), tuple(_LAYERS)),
         **dict.fromkeys((BURST, BURST_MEMORY), tuple(_CLIENTS)),
     }
-    goals = [Goal(m, (m, tenfold), (m, usual), "at most", 10) for m, (usual, tenfold) in pairs.items()]
-    return [note_list(results), goal_table(goal.row(results) for goal in goals)]
+    ratios = [Ratio(m, (m, tenfold), (m, usual)) for m, (usual, tenfold) in pairs.items()]
+    return [note_list(results), ratio_table(ratio.row(results) for ratio in ratios)]

@@ -18,7 +18,7 @@ from torchcrate.serving.folder import ModelFolder
 from . import venvs, workloads
 from .contestants import FORMATS, OURS, OURS_ONNX, PEERS, Setup
 from .processes import PeakMemory, scratch
-from .results import Goal, Relation, Results, goal_table, note_list, number, sample_table, table
+from .results import Ratio, Results, note_list, number, ratio_table, sample_table, table
 from .server import Server, settle, started
 from .workloads import Question
 
@@ -187,24 +187,8 @@ def _folder(who: str, setup: Setup, export: Export) -> ModelFolder:
 
 
 def markdown(results: Results) -> list[str]:
-    def against_peers(measure: str, who: str, bound: float) -> Goal:
-        lowest = measure in (LATENCY, START, MEMORY)
-        relation: Relation = "below" if measure == MEMORY else "at most" if lowest else "at least"
-        title = measure + (", ONNX" if who == OURS_ONNX else "")
-        return Goal(title, (measure, who), results.best(measure, PEERS, lowest), relation, bound)
-
-    goals = [
-        against_peers(RATE, OURS, 1.4),
-        against_peers(RATE, OURS_ONNX, 1.8),
-        Goal("Requests/s over the bare model's rate", (RATE, OURS), (BARE, OURS), bound=0.9),
-        Goal("Requests/s over the bare model's rate, ONNX", (RATE, OURS_ONNX), (BARE, OURS_ONNX), bound=0.9),
-        against_peers(LATENCY, OURS, 0.75),
-        against_peers(SMALL_RATE, OURS, 2),
-        against_peers(LARGE_RATE, OURS, 2),
-        against_peers(START, OURS, 0.7),
-        against_peers(START, OURS_ONNX, 0.25),
-        against_peers(MEMORY, OURS, 1),
-        *(Goal(f"{m}, the server's share", (m, OURS), (m, OPTIMISED)) for m in (RATE, LATENCY)),
+    ratios = [
+        Ratio(m, (m, OURS), results.best(m, PEERS, m in (LATENCY, START, MEMORY))) for m in results.samples
     ]
     setups = list(dict.fromkeys(setup for sweep in results.sweeps.values() for setup in sweep))
     sweeps = [
@@ -213,7 +197,7 @@ def markdown(results: Results) -> list[str]:
     ]
     return [
         note_list(results),
-        goal_table(goal.row(results) for goal in goals),
+        ratio_table(ratio.row(results) for ratio in ratios),
         sample_table(results),
         *([table([["Sweep, in short runs", *setups], *sweeps])] if sweeps else []),
     ]

@@ -1,4 +1,4 @@
-"""What decides the verdicts of `make benchmark`, and what it promises to clean up."""
+"""What decides the figures of `make benchmark`, and what it promises to clean up."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from scripts.benchmark.processes import Program
-from scripts.benchmark.results import Goal, Results
+from scripts.benchmark.results import Ratio, Results
 from scripts.benchmark.workloads import Question
 
 
@@ -24,25 +24,10 @@ def test_results_are_on_disk_as_they_come(results):
     assert json.loads(results.path.read_text())["samples"]["rate"]["ours"] == [30, 12, 10]
 
 
-@pytest.mark.parametrize(
-    ("relation", "bound", "met"),
-    [
-        ("at least", 1.5, "yes"),
-        ("at least", 1.6, "**no**"),
-        ("at most", 1.5, "yes"),
-        ("below", 1.5, "**no**"),
-    ],
-)
-def test_a_goal_is_judged_on_medians_against_the_best_peer(results, relation, bound, met):
-    row = Goal("", ("rate", "ours"), results.best("rate", ["lucky", "steady"]), relation, bound).row(results)
-    assert row[1:] == ["ours 12.0 (10.0 to 30.0) / steady 8.00", "1.50×", f"{relation} {bound}×", met]
-
-
-def test_a_goal_without_figures_is_not_met(results):
-    assert (
-        Goal("", ("rate", "ours"), results.best("rate", ["absent"]), bound=1).row(results)[-1]
-        == "not measured"
-    )
+def test_a_ratio_is_of_medians_against_the_best_peer(results):
+    row = Ratio("", ("rate", "ours"), results.best("rate", ["lucky", "steady"])).row(results)
+    assert row[1:] == ["ours 12.0 (10.0 to 30.0) / steady 8.00", "1.50×"]
+    assert Ratio("", ("rate", "ours"), results.best("rate", ["absent"])).row(results)[1] == "not measured"
 
 
 def test_an_answer_must_have_the_right_classes_and_scores():
