@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,8 @@ DECODE_BYTES_PER_PIXEL = 20
 
 @dataclass(frozen=True)
 class Prepared:
-    array: NDArray[np.float32]  # normalised, of the recipe's shape
+    # Normalised float32 of the recipe's shape; or, where that was left to the model, what `normalised` takes.
+    array: NDArray[Any]
     placement: Placement
 
 
@@ -63,12 +65,17 @@ def fitting_bytes(width: int, height: int, recipe: Recipe, limits: Limits) -> in
     return max(_fitting_bytes(layout, recipe) for layout in layouts)
 
 
-def from_picture(picture: Image.Image, recipe: Recipe, *, exact: bool = False) -> Prepared:
-    """The second half of `prepare`, for an RGB picture."""
+def from_picture(
+    picture: Image.Image, recipe: Recipe, *, exact: bool = False, normalise: bool = True
+) -> Prepared:
+    """The second half of `prepare`, for an RGB picture. Padding with zeros needs `normalise`, and gets it."""
     if recipe.channels == "grey":
         picture = picture.convert("L")
     layout = lay_out((picture.height, picture.width), recipe)
-    array = _normalised(_fitted(picture, layout, recipe, exact), recipe)
+    pixels = np.atleast_3d(np.asarray(_fitted(picture, layout, recipe, exact)))
+    if not normalise and recipe.pad_color is not None:
+        return Prepared(pixels, layout.placement)
+    array = normalised(pixels, recipe)
     if recipe.pad_color is None:
         _zero_padding(array, layout)
     return Prepared(array, layout.placement)
@@ -95,8 +102,9 @@ def _zero_padding(array: NDArray[np.float32], layout: Layout) -> None:
     array[:, :, : max(left, 0)] = array[:, :, left + width :] = 0
 
 
-def _normalised(picture: Image.Image, recipe: Recipe) -> NDArray[np.float32]:
-    planes = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+def normalised(pixels: NDArray[np.uint8], recipe: Recipe) -> NDArray[np.float32]:
+    """From (height, width, channels), in RGB or grey."""
+    planes = pixels.transpose(2, 0, 1)
     array = (planes[::-1] if recipe.channels == "bgr" else planes).astype(np.float32, order="C")
     array /= 255 / recipe.pixel_scale
     array -= np.array(recipe.mean, np.float32).reshape(len(array), 1, 1)

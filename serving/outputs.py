@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from torchcrate.serving.errors import ServingError
 
-Batch = NDArray[np.float32]
+# Normalised NCHW float32; or NHWC uint8 pixels, for a model with the speed-up `device-normalise`.
+Batch = NDArray[Any]
 # One picture's outputs, by the names in `ModelInfo.outputs`, without the batch dimension.
 Row = dict[str, NDArray[Any]]
 

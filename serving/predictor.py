@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,8 +20,8 @@ from torchcrate.preprocessing.recipe import Placement
 from torchcrate.serving import hooks, tasks
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelFolder, ModelInfo
-from torchcrate.serving.outputs import Row
-from torchcrate.serving.runtimes.base import Model
+from torchcrate.serving.outputs import Batch, Row
+from torchcrate.serving.runtimes.base import DEVICE_NORMALISE, Model
 from torchcrate.serving.tasks import masks
 from torchcrate.serving.tasks.base import Answer, Options
 from torchcrate.serving.tasks.drawing import Canvas
@@ -53,6 +53,7 @@ class Predictor:
         self._limits, self._path = limits, path
         self._hook_names = info.hooks.functions if info.hooks else ()
         self.reshapes = "postprocess" in self._hook_names  # then a result need not follow the task's schema
+        self._normalises = True
 
     @classmethod
     def of(cls, folder: ModelFolder, limits: Limits = DEFAULT_LIMITS) -> Self:
@@ -62,6 +63,10 @@ class Predictor:
     def _hooks(self) -> hooks.Hooks:
         assert self._path and self.info.hooks
         return hooks.load(self._path, self.info.hooks)
+
+    def use(self, speed_ups: Sequence[str]) -> None:
+        """Prepare pictures for a model that has passed the start-up check with these."""
+        self._normalises = DEVICE_NORMALISE not in speed_ups
 
     def preprocess(
         self,
@@ -73,18 +78,26 @@ class Predictor:
     ) -> Prepared:
         """The model's input. Raises PictureError or HookError; see `prepare` for the options."""
         recipe = self.info.recipe
+        fit = partial(pipeline.from_picture, recipe=recipe, exact=exact, normalise=self._normalises)
         if not self._hook_names:
-            return pipeline.prepare(picture, recipe, self._limits, reserve, exact=exact)
+            return fit(pipeline.upright(picture, recipe, self._limits, reserve))
         upright = pipeline.upright(picture, recipe, self._limits, reserve)
         size, seen = (upright.height, upright.width), self._seen(upright, timed)
         if isinstance(seen, Image.Image):
             self._limits.check(*seen.size)
             pipeline.fitting_bytes(*seen.size, recipe, self._limits)
-            prepared = pipeline.from_picture(seen, recipe, exact=exact)
+            prepared = fit(seen)
         else:
             self._hooks.require_shape(seen, recipe.shape)
             prepared = Prepared(seen, Placement(recipe.size, (1.0, 1.0), (0.0, 0.0)))
         return Hooked(prepared.array, prepared.placement, size, picture if self.reshapes else b"")
+
+    def stack(self, inputs: Sequence[Batch]) -> Batch:
+        """One batch. Beside a tensor that a hook or a client made, pixels are normalised here after all."""
+        if len({one.dtype for one in inputs}) > 1:
+            recipe = self.info.recipe
+            inputs = [pipeline.normalised(one, recipe) if one.dtype == np.uint8 else one for one in inputs]
+        return np.stack(inputs)
 
     def answer(self, row: Row, prepared: Prepared, options: Options = _DEFAULTS) -> Answer:
         """The task's own answer, before any hook."""
@@ -118,7 +131,7 @@ class Predictor:
         return max(size, decoding, sum(values.nbytes for values in row.values()) + decoding // 2)
 
     def predict(self, model: Model, batch: Sequence[Prepared], options: Options = _DEFAULTS) -> list[Result]:
-        rows = model.run(np.stack([prepared.array for prepared in batch]))
+        rows = model.run(self.stack([prepared.array for prepared in batch]))
         return [self.postprocess(*pair, options) for pair in zip(rows, batch, strict=True)]
 
     @property

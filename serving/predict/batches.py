@@ -7,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import numpy as np
-
 from torchcrate.preprocessing.errors import PictureError
 from torchcrate.preprocessing.pipeline import Prepared
 from torchcrate.serving import watchdog
@@ -97,7 +95,9 @@ class Batches:
     def _failure(self, batch: Sequence[Outcome]) -> str | None:
         """Give each picture its row, or say why not."""
         try:
-            rows = self.model.run(np.stack([item.prepared.array for item in batch if item.prepared]))
+            rows = self.model.run(
+                self.predictor.stack([item.prepared.array for item in batch if item.prepared])
+            )
         except Exception as error:  # each runtime has its own kinds
             if not self.model.healthy():
                 raise DeviceError(f"{self.model.device_name} was lost: {last_line(error)}.") from error

@@ -47,7 +47,9 @@ class Job:
             sample, expected = selfcheck.read_proof(folder)
             stored_answer.require_same(folder, expected, sample)
         model = runtimes.load(folder, device, self._threads)
-        return startup.prove(model, folder, sorted({1, self._batch_size}), self._config.speed_ups).model
+        proven = startup.prove(model, folder, sorted({1, self._batch_size}), self._config.speed_ups)
+        self.predictor.use(proven.speed_ups)
+        return proven.model
 
     def outcomes(self, model: Model, options: Options) -> Iterator[Outcome]:
         batches = Batches(self.predictor, model, self._batch_size, options, self._threads, self._scratch)

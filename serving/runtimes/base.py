@@ -10,6 +10,8 @@ from torchcrate.serving.folder import ModelFolder
 if TYPE_CHECKING:
     from torchcrate.serving.outputs import Batch, Row
 
+DEVICE_NORMALISE = "device-normalise"  # the speed-up with which a model takes uint8 pixels too
+
 
 class Model(Protocol):
     """A loaded model. One thread calls it at a time. The defaults suit a plain model on the CPU."""
@@ -23,7 +25,7 @@ class Model(Protocol):
         """For people: "cpu", or the GPU's product name."""
 
     def run(self, batch: "Batch") -> list["Row"]:
-        """Take normalised NCHW float32 and give one row per picture; floats come back as float32."""
+        """Give one row per picture; floats come back as float32."""
 
     def exact(self) -> AbstractContextManager[None]:
         """Turn off arithmetic that trades accuracy for speed (TF32), for a check."""

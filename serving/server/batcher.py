@@ -28,10 +28,16 @@ def batch_sizes(largest: int) -> list[int]:
 class Batcher:
     """Any thread may `submit`; each instance of the model calls `run` on a thread of its own."""
 
-    def __init__(self, largest: int, observe: Callable[[int, float], None], timeout: float = 120) -> None:
+    def __init__(
+        self,
+        largest: int,
+        observe: Callable[[int, float], None],
+        timeout: float = 120,
+        stack: Callable[[list[Batch]], Batch] = np.stack,
+    ) -> None:
         self.sizes = batch_sizes(largest)
         self.fault: str | None = None  # why the model can answer no more, until the server is restarted
-        self._observe = observe
+        self._observe, self._stack = observe, stack
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._closed = False
@@ -133,7 +139,7 @@ class Batcher:
         started = time.perf_counter()
         with self._timed(jobs):
             try:
-                rows = model.run(np.stack(inputs))
+                rows = model.run(self._stack(inputs))
                 if len(rows) != len(inputs):
                     raise ValueError(f"it gave {len(rows)} outputs for {len(inputs)} inputs")
             except Exception as error:

@@ -134,6 +134,7 @@ class Server:
         }
         gc.collect()
         gc.freeze()  # or each full collection would stall requests to scan all of torch's objects
+        self._service.predictor.use(proven.speed_ups)
         self._service.metrics.model.info(labels)
         self._service.device = model.device
         logs.event(

@@ -38,7 +38,9 @@ class Service:
         self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes)
         self.metrics = Metrics(self.budget)
         self.pool = ThreadPool(threads, self.budget.scratch)
-        self.batcher = Batcher(info.batch_size, self.metrics.observe_batch, config.inference_timeout)
+        self.batcher = Batcher(
+            info.batch_size, self.metrics.observe_batch, config.inference_timeout, self.predictor.stack
+        )
         self.device: str | None = None  # known once the self-check has passed
         self.draining = False
         self.accepting = True

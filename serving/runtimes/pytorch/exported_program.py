@@ -20,6 +20,5 @@ def load(folder: ModelFolder, device: str, threads: int | None) -> TorchModel:
         if device != "cpu":
             program = move_to_device_pass(program, "cuda:0")
         module = program.module()
-    return TorchModel(
-        module, device, tasks.named(info.task), DTYPES[info.precision], offered=(CHANNELS_LAST,)
-    )
+    task, dtype = tasks.named(info.task), DTYPES[info.precision]
+    return TorchModel(module, device, task, dtype, offered=(CHANNELS_LAST,), recipe=info.recipe)

@@ -43,6 +43,5 @@ def load(folder: ModelFolder, device: str, threads: int | None) -> TorchModel:
     with quietly():
         module = torch.jit.load(folder.model_file, map_location=device).eval()
     offered = (CHANNELS_LAST, speed_up("freeze", _frozen))
-    return TorchModel(
-        module, device, tasks.named(info.task), DTYPES[info.precision], takes_list(module), offered
-    )
+    task, dtype = tasks.named(info.task), DTYPES[info.precision]
+    return TorchModel(module, device, task, dtype, takes_list(module), offered, recipe=info.recipe)
