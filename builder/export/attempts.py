@@ -74,7 +74,10 @@ def _in_format(job: Job, draft: ModelFolder, probes: Probes) -> Saved:
             refusals[method] = refusal
             continue
         failed = {name: refusal.problem for name, refusal in refusals.items()}
-        notes = [f"Used METHOD={method}, as {name} failed. {why}" for name, why in failed.items()]
+        notes = [
+            f"Used METHOD={method}, as {name} does not suit this model; report.json says why."
+            for name in failed
+        ]
         return replace(saved, methods_failed=failed, notes=(*notes, *saved.notes))
     *earlier, last = refusals.values()
     if all(refusal.problem == last.problem for refusal in earlier):

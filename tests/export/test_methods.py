@@ -37,7 +37,8 @@ def test_auto_traces_what_it_cannot_script_and_says_why(tmp_path):
     made = make(tmp_path, model)
     assert made.folder.info.method == "trace"
     assert "variable number of arguments" in made.report["methods_failed"]["script"]
-    assert any("METHOD=trace" in note for note in made.report["notes"])
+    [note] = [note for note in made.report["notes"] if "METHOD=trace" in note]
+    assert "\n" not in note and "Error" not in note
     saved = torch.jit.load(made.folder.model_file)
     assert list(saved.state_dict()) == list(model.state_dict())
     torch.testing.assert_close(saved(pictures(5)), model(pictures(5)))
