@@ -14,7 +14,7 @@ from torchcrate.builder import progress
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.options import command
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.serving import watchdog
+from torchcrate.serving import cpus, watchdog
 from torchcrate.serving.errors import ConfigError
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.predict.config import read_config
@@ -67,6 +67,12 @@ def predict_command(
     A folder is searched for pictures at any depth. With a folder, several pictures or --json, each line
     also names its picture.
     """
+    try:
+        shard, config = Shard.read(shard_index, shard_count, os.environ), read_config(os.environ)
+    except ConfigError as error:
+        raise InputError(str(error)) from error
+    cpus.limit_libraries(config.threads or cpus.available())
+
     from torchcrate.builder.cli import drawings
     from torchcrate.serving.predict.job import Job
     from torchcrate.serving.tasks.base import Options
@@ -80,10 +86,6 @@ def predict_command(
         user_packages.activate(folder.info)
     has_folders = any(picture.is_dir() for picture in pictures)
     alone = len(pictures) == 1 and not has_folders
-    try:
-        shard, config = Shard.read(shard_index, shard_count, os.environ), read_config(os.environ)
-    except ConfigError as error:
-        raise InputError(str(error)) from error
     if not has_folders:  # a speed-up takes longer to set up than it saves on a few pictures
         config = replace(config, speed_ups=("none",))
     if draw and has_folders:
