@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import fcntl
 import gc
+import inspect
 import logging
 import os
 import pickle
@@ -15,7 +16,7 @@ import threading
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any
 
@@ -41,6 +42,12 @@ def call(target: str, *arguments: object, **environment: str) -> Any:
 
     Its progress and expected failures arrive as if it ran here. What it prints becomes progress.
     """
+    [result] = stream(target, *arguments, **environment)
+    return result
+
+
+def stream(target: str, *arguments: object, **environment: str) -> Generator[Any, None, None]:
+    """Like `call`, for a generator. The worker waits for its items to be taken, and `close` ends it."""
     ours, theirs = Pipe()
     lifeline, held = os.pipe()
     descriptors = (theirs.fileno(), lifeline)
@@ -67,7 +74,7 @@ def call(target: str, *arguments: object, **environment: str) -> Any:
             _read_lines(process.stderr, on_stderr),
         ]
         try:
-            outcome = _relay(ours, process, (target, pickle.dumps(arguments)))
+            outcome = yield from _relay(ours, process, (target, pickle.dumps(arguments)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(timeout=5)
         finally:
@@ -81,7 +88,6 @@ def call(target: str, *arguments: object, **environment: str) -> Any:
     kind, value = outcome
     if kind == "raise":
         raise value
-    return value
 
 
 def _read_lines(stream: IO[bytes] | None, take: Callable[[str], None]) -> threading.Thread:
@@ -98,8 +104,10 @@ def _read_lines(stream: IO[bytes] | None, take: Callable[[str], None]) -> thread
     return thread
 
 
-def _relay(connection: Connection, process: subprocess.Popen[bytes], request: object) -> Any:
-    """Mirror the worker's steps and log. Gives its last message, or None if it died instead."""
+def _relay(
+    connection: Connection, process: subprocess.Popen[bytes], request: object
+) -> Generator[Any, None, Any]:
+    """Mirror the worker's steps and log, and yield its items. Returns its last message, None if it died."""
     mirrored: list[progress.Step] = []
 
     def mirror(steps: list[progress.Step]) -> None:
@@ -120,6 +128,8 @@ def _relay(connection: Connection, process: subprocess.Popen[bytes], request: ob
             if kind == "log":
                 level, text, extra = value
                 progress.log.log(level, "%s", text, extra=extra)
+            elif kind == "item":
+                yield value
             elif kind != "tick":
                 return kind, value
     except (EOFError, ConnectionError):
@@ -209,7 +219,10 @@ def _main() -> None:
     progress.log.propagate = False
     target, arguments = connection.recv()
     try:
-        reporter.send("return", pkgutil.resolve_name(target)(*pickle.loads(arguments)))
+        result = pkgutil.resolve_name(target)(*pickle.loads(arguments))
+        for item in result if inspect.isgenerator(result) else [result]:
+            reporter.send("item", item)
+        reporter.send("end")
     except BaseException as error:
         progress.log.debug("%s", traceback.format_exc())
         reporter.send("raise", _portable(error))

@@ -21,6 +21,16 @@ PUSH = (*IMAGE, "push")
 DEPLOY = (*PUSH, "deploy")
 
 
+class PrefixedOption(click.Option):
+    """`--url` is also TORCHCRATE_URL and `make bench URL=...`. A bare URL in the shell is someone else's."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        name = str(self.name).upper()
+        bare = name == self.envvar or name in os.environ.get("TORCHCRATE_MAKE_ARGUMENTS", "").split()
+        values = (os.environ.get(key, "").strip() for key in [f"TORCHCRATE_{name}", *([name] * bare)])
+        return next(filter(None, values), None)
+
+
 def command(
     *groups: str, only: Sequence[str] | None = None
 ) -> Callable[[Callable[..., None]], click.Command]:

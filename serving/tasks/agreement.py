@@ -1,5 +1,6 @@
 """Shared parts of `Task.compare_answers`."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,11 @@ Items = Iterable[Mapping[str, Any]]
 def slack(info: ModelInfo) -> int:
     """The factor by which the model's precision widens each tolerance."""
     return _SLACK.get(info.precision, _MOST_SLACK)
+
+
+def without_cause(difference: str) -> str:
+    """Some differences end with the likely mistake in an export, which says nothing of two versions."""
+    return re.sub(r", (as after|so) [a-z ]+$", "", difference)
 
 
 def other_size(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:

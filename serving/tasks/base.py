@@ -35,6 +35,14 @@ EVERYTHING = Options(top_k=sys.maxsize, min_score=0)
 
 
 @dataclass(frozen=True)
+class Change:
+    """How far two answers for one picture are apart. `finding` is a difference that no tolerance excuses."""
+
+    amount: float
+    finding: str | None = None
+
+
+@dataclass(frozen=True)
 class Clues:
     """What hints at a model's task, beside its outputs."""
 
@@ -57,6 +65,7 @@ class Task(Protocol):
     drawable: bool = False
     answers_png: bool = False  # a client may ask for `png` in place of the JSON
     metric: str | None = None  # what the accuracy gate measures
+    change_measure: str | None = None  # what the amount of a `change` is, in words
     min_working_pixels: int = 0  # the size to which such models enlarge their input themselves
 
     def accepts(self, outputs: Outputs) -> bool:
@@ -94,6 +103,10 @@ class Task(Protocol):
         The words begin with what differs: "the scores differ: ...". Make `actual` with `EVERYTHING`.
         Class names are compared only if `info` has labels.
         """
+        raise NotImplementedError
+
+    def change(self, new: Answer, old: Answer) -> Change:
+        """Between two versions' answers, which list every class. Called only if `change_measure` is set."""
         raise NotImplementedError
 
     def best_class(self, answer: Answer) -> tuple[int, float]:

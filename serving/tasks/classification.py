@@ -11,6 +11,7 @@ from torchcrate.serving.outputs import Row
 from torchcrate.serving.tasks import agreement
 from torchcrate.serving.tasks.base import (
     Answer,
+    Change,
     Clues,
     Options,
     Outputs,
@@ -34,6 +35,7 @@ class Classification(Task):
     output_name = "logits"
     has_classes = has_best_class = has_scores = drawable = True
     metric: str | None = "top-1"
+    change_measure = "the largest change of a score"
 
     def accepts(self, outputs: Outputs) -> bool:
         scores = scores_in(outputs)
@@ -90,6 +92,18 @@ class Classification(Task):
             f"the scores differ: {detail}, and they add up to {sums[0]:.3g} where the expected ones add up "
             f"to {sums[1]:.3g}" + ", as after another activation" * (abs(sums[0] - sums[1]) > tolerance)
         )
+
+    def change(self, new: Answer, old: Answer) -> Change:
+        got, want = ({item["index"]: item["score"] for item in each["predictions"]} for each in (new, old))
+        amount = max(abs(got.get(index, 0) - want.get(index, 0)) for index in got | want)
+        return Change(amount, self.other_finding(new, old))
+
+    def other_finding(self, new: Answer, old: Answer) -> str | None:
+        bests = [each["predictions"][0] for each in (new, old)]
+        if self.best_class(new)[0] == self.best_class(old)[0] and bests[0]["label"] == bests[1]["label"]:
+            return None
+        got, want = (f"{best['label']!r} (class {best['index']}, {best['score']:.4g})" for best in bests)
+        return f"the best class is {got} instead of {want}"
 
     def best_class(self, answer: Answer) -> tuple[int, float]:
         best, *others = answer["predictions"]

@@ -16,6 +16,7 @@ from torchcrate.serving.outputs import Row, arrays_of
 from torchcrate.serving.tasks import detection_answers, detection_matching, detection_nms, masks
 from torchcrate.serving.tasks.base import (
     Answer,
+    Change,
     Options,
     Outputs,
     Task,
@@ -39,6 +40,7 @@ class Detection(Task):
     default_fit: Fit | None = "pad"
     has_classes = has_background = dynamic_shapes = drawable = True
     metric = "mAP"
+    change_measure = "the most score that a detection gains or loses, where a moved box loses its share"
     min_working_pixels = 800 * 1333
 
     def accepts(self, outputs: Outputs) -> bool:
@@ -71,6 +73,9 @@ class Detection(Task):
 
     def compare_answers(self, actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
         return detection_answers.compare(actual, expected, info)
+
+    def change(self, new: Answer, old: Answer) -> Change:
+        return Change(detection_answers.distance(new, old))
 
     def is_empty(self, row: Row) -> bool:
         return "scores" in row and not row["scores"].size

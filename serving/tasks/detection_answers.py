@@ -40,6 +40,24 @@ def compare(actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
     return agreement.other_names(ours, theirs, info) or _other_extras(pairs, reach, slack)
 
 
+def distance(one: Answer, two: Answer) -> float:
+    """The most by which a score exceeds that of its class in the other list, weighted by their overlap."""
+    most, lists = 0.0, (_visible(one), _visible(two))
+    for items, others in (lists, lists[::-1]):
+        boxes, scores, indices = _columns(others)
+        for item in items:
+            kept = scores * _overlaps(boxes, item["box"]) * (indices == item["index"])
+            most = max(most, item["score"] - float(kept.max(initial=0)))
+    return most
+
+
+def _overlaps(boxes: NDArray[Any], box: NDArray[Any]) -> NDArray[Any]:
+    """Intersection over union."""
+    shared = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0).prod(axis=1)
+    union = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
+    return np.asarray(shared / union)
+
+
 def _visible(answer: Answer) -> list[_Item]:
     """Best first. Some libraries leave boxes that reach beyond the picture."""
     height, width = answer["size"]
@@ -87,12 +105,9 @@ def _paired(
 
 def _may_be_tied(item: _Item, other: list[_Item], margin: float) -> bool:
     """Whether it is faint, or `other` has a rival that may have suppressed it."""
-    (boxes, scores, indices), box = _columns(other), item["box"]
-    shared = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0).prod(axis=1)
-    union = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
-    rivals = (
-        (indices == item["index"]) & (scores >= item["score"] - margin) & (shared >= _RIVAL_OVERLAP * union)
-    )
+    boxes, scores, indices = _columns(other)
+    overlapping = _overlaps(boxes, item["box"]) >= _RIVAL_OVERLAP
+    rivals = (indices == item["index"]) & (scores >= item["score"] - margin) & overlapping
     return bool(item["score"] < _SURE_SCORE or rivals.any())
 
 

@@ -1,13 +1,16 @@
 """One vector for each picture, as the model gives it."""
 
+import math
+
 import numpy as np
 
 from torchcrate.preprocessing.recipe import Placement
+from torchcrate.serving import comparison
 from torchcrate.serving.errors import ServingError
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.tasks import agreement
-from torchcrate.serving.tasks.base import Answer, Options, Outputs, Task
+from torchcrate.serving.tasks.base import Answer, Change, Options, Outputs, Task
 from torchcrate.serving.tasks.schema import NUMBER, array, record
 
 _NAMES = ("embedding", "embeddings", "image_embeds", "pooler_output")
@@ -20,6 +23,7 @@ class Embedding(Task):
     schema = record(embedding=array(NUMBER))
     output_name = "embedding"
     stores_answer = False
+    change_measure = "the distance between the vectors, relative to the length of the first"
 
     def accepts(self, outputs: Outputs) -> bool:
         return _vector_name(outputs) is not None
@@ -45,6 +49,10 @@ class Embedding(Task):
                 "so one of them is normalised or scaled"
             )
         return None
+
+    def change(self, new: Answer, old: Answer) -> Change:
+        got, want = (np.array(answer["embedding"], np.float64) for answer in (new, old))
+        return Change(comparison.relative_error(got, want) if got.shape == want.shape else math.inf)
 
 
 def _vector_name(outputs: Outputs) -> str | None:

@@ -14,7 +14,16 @@ from torchcrate.preprocessing.recipe import Fit, Placement
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.tasks import agreement, masks
-from torchcrate.serving.tasks.base import Answer, Options, Outputs, Task, scores_in, scores_name, scores_of
+from torchcrate.serving.tasks.base import (
+    Answer,
+    Change,
+    Options,
+    Outputs,
+    Task,
+    scores_in,
+    scores_name,
+    scores_of,
+)
 from torchcrate.serving.tasks.drawing import Canvas
 from torchcrate.serving.tasks.resampling import Axis
 from torchcrate.serving.tasks.schema import INTEGER, NUMBER, PNG, array, record
@@ -38,6 +47,7 @@ class ImageToImage(Task):
     )
     default_fit: Fit | None = "stretch"
     has_scores = drawable = answers_png = True
+    change_measure = "the mean change of a pixel, as a share of the range"
 
     def accepts(self, outputs: Outputs) -> bool:
         values = scores_in(outputs)
@@ -78,9 +88,8 @@ class ImageToImage(Task):
         got, want = values_of(actual), values_of(expected)
         if got.shape != want.shape:
             return "the pixels differ: one picture is grey, and the other in colour"
-        span = max(float(np.ptp(want)), 0.01 * float(np.abs(want).max())) or 1.0
         step = 0 if "range" in expected else 1  # 8-bit values may be rounded either way
-        errors, slack = (np.abs(got - want) - step).clip(0) / span, agreement.slack(info)
+        errors, slack = (np.abs(got - want) - step).clip(0) / _span(want), agreement.slack(info)
         if errors.mean() <= _MEAN_ERROR * slack and (errors > _LOCAL_ERROR * slack).mean() <= _EDGE_SHARE:
             return None
         return (
@@ -88,6 +97,14 @@ class ImageToImage(Task):
             f"{errors.max():.0%}: they run from {got.min():.4g} to {got.max():.4g}, "
             f"and should from {want.min():.4g} to {want.max():.4g}"
         )
+
+    def change(self, new: Answer, old: Answer) -> Change:
+        got, want = values_of(new), values_of(old)
+        return Change(float(np.abs(got - want).mean()) / _span(want) if got.shape == want.shape else math.inf)
+
+
+def _span(values: NDArray[Any]) -> float:
+    return max(float(np.ptp(values)), 0.01 * float(np.abs(values).max())) or 1.0
 
 
 def of_values(values: NDArray[Any], shown: tuple[float, float] | None = None) -> Answer:

@@ -13,6 +13,7 @@ from torchcrate.serving.outputs import Row
 from torchcrate.serving.tasks import agreement, masks
 from torchcrate.serving.tasks.base import (
     Answer,
+    Change,
     Clues,
     Options,
     Outputs,
@@ -32,6 +33,7 @@ _ROWS_AT_ONCE = 256
 _SCORES_AT_ONCE = 1 << 18
 _OFF_EDGE_SHARE = 0.005  # of the pixels may have another class away from any edge
 _AREA_TOLERANCE = 0.03  # of the picture, for each class
+_SPECK_SHARE = 1e-4  # of the picture: rounding can make or remove a class as small as this
 
 # ADE20K's, the most among the usual segmenters.
 _UNKNOWN_CLASSES = 150
@@ -48,6 +50,7 @@ class Segmentation(Task):
     default_fit: Fit | None = "stretch"
     has_classes = has_background = has_scores = drawable = True
     metric = "mIoU"
+    change_measure = "the share of the pixels that have another class"
 
     def accepts(self, outputs: Outputs) -> bool:
         scores = scores_in(outputs)
@@ -119,6 +122,21 @@ class Segmentation(Task):
                 f"{areas[0][worst]:.1%} where {areas[1][worst]:.1%} is expected"
             )
         return agreement.other_names(actual["classes"], expected["classes"], info)
+
+    def change(self, new: Answer, old: Answer) -> Change:
+        """A small object, such as a defect, can vanish within the tolerances for the whole picture."""
+        if new["size"] != old["size"]:
+            return Change(math.inf)
+        got, want = (np.asarray(masks.decoded(each["mask"]), np.uint16) for each in (new, old))
+        amount = float(np.mean(moved := got != want))
+        for answer, indices, verb in ((old, want[moved], "loses"), (new, got[moved], "gains")):
+            for item in answer["classes"]:
+                count = np.count_nonzero(indices == item["index"])
+                if item["share"] > _SPECK_SHARE and count > item["pixels"] / 2:
+                    return Change(
+                        amount, f"{item['label']!r} {verb} {count:,} of its {item['pixels']:,} pixels"
+                    )
+        return Change(amount)
 
 
 def _is_coarse(shape: tuple[int, ...], info: ModelInfo) -> bool:

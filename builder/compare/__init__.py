@@ -1,0 +1,1 @@
+"""What differs between two model folders: their settings, and their answers for pictures."""

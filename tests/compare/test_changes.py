@@ -1,0 +1,98 @@
+"""What counts as another answer, and by how much, for each task and for a hook's result."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.serving.folders import info
+from torchcrate.builder.compare import results
+from torchcrate.builder.compare.answers import Judge
+from torchcrate.preprocessing.recipe import Placement
+from torchcrate.serving import tasks
+from torchcrate.serving.folder import ModelFolder, TensorSpec
+from torchcrate.serving.tasks import masks
+from torchcrate.serving.tasks.base import Options
+
+
+def planes(*spots):
+    """Two classes' scores, with class 1 in 2x2 squares."""
+    scores = np.zeros((2, 32, 32))
+    for at in spots:
+        scores[1, at : at + 2, at : at + 2] = 1
+    return scores
+
+
+def box(left, score=0.8):
+    return {"boxes": [[left, 0, left + 16, 16]], "labels": [1], "scores": [score]}
+
+
+RAMP = np.tile(np.linspace(0, 1, 32), (1, 32, 1))
+# The task, the old and the new outputs, the amount, and the words, or None if the answers agree.
+CASES = [
+    ("classification", [0.7, 0.3], [0.695, 0.305], 0.005, None),
+    ("classification", [0.9, 0.1], [0.7, 0.3], 0.2, "the scores differ"),
+    ("classification", [0.501, 0.499], [0.499, 0.501], 0.002, "the best class is 'class 1'"),
+    ("classification", [0.501], [0.499], 0.002, "the best class"),
+    ("multilabel", [0.9, 0.901], [0.901, 0.9], 0.001, None),
+    ("multilabel", [0.9, 0.501], [0.9, 0.499], 0.002, "'class 1' crosses 0.5"),
+    ("embedding", [3, 4], [3, 4.005], 0.001, None),
+    ("embedding", [3, 4], [6, 8], 1, "differ in length, 10 instead of 5$"),
+    ("embedding", [3, 4], [3, 4, 0], math.inf, "3 values instead of 2"),
+    ("raw", [3, 4], [3, 5], 0.2, "relative error"),
+    ("image", RAMP, RAMP + 0.001, 0.001, None),
+    ("image", RAMP, RAMP + 0.25, 0.25, "the pixels differ by 25.0%"),
+    ("segmentation", planes(2, 9, 20), planes(2, 9), 4 / 1024, None),
+    ("segmentation", planes(9), planes(), 4 / 1024, "'class 1' loses 4 of its 4 pixels"),
+    ("segmentation", planes(), planes(9), 4 / 1024, "'class 1' gains 4"),
+    ("detection", box(0), box(0, 0.805), 0.005, None),
+    ("detection", box(0), box(0, 0.5), 0.3, "0.500 instead of 0.800$"),
+    ("detection", box(0), box(8), 0.8 * 2 / 3, "the boxes differ"),
+    ("detection", box(0, 0.01), box(0), 0.8, "the detections differ"),
+]
+
+
+@pytest.mark.parametrize(("task", "old", "new", "amount", "words"), CASES)
+def test_each_task(task, old, new, amount, words):
+    model = info(task=task, probabilities=True, outputs=(TensorSpec("out", "float32", (-1,)),))
+
+    def answer(outputs):
+        named = outputs if isinstance(outputs, dict) else {"out": outputs}
+        row = {name: np.array(values, float) for name, values in named.items()}
+        return tasks.named(task).answer(row, model, Placement((32, 32), (1, 1), (0, 0)), Options())
+
+    folder = ModelFolder(Path(), model)
+    change = Judge(folder, folder).change(answer(new), answer(old))
+    assert change.amount == pytest.approx(amount, abs=1e-4)
+    assert re.search(words, change.finding) if words else change.finding is None
+
+
+def test_every_task_has_a_case():
+    assert {case[0] for case in CASES} == set(tasks.TASKS)
+
+
+def test_a_hooks_result():
+    def png(pixels):
+        return {"any": masks.encoded(Image.fromarray(np.asarray(pixels, np.uint8)))}
+
+    grey, dot = np.full((64, 64), 200), np.pad([[1]], (0, 63))
+    for old, new in [({"a": [0.5, 0.0]}, {"a": [0.5001, 1e-7]}), (1, 1.0), (png(grey), png(grey + dot))]:
+        assert results.change(new, old, 1).finding is None
+    for old, new in [
+        ({"a": 1}, {"a": 1, "b": 1}),
+        ([1], [1, 1]),
+        (100_000, 100_001),
+        (0.002, 0.003),
+        (1, True),
+        ("yes", "no"),
+        ([None], [0]),
+        (png(0 * dot), png(dot)),
+        (png(grey), png(grey + 1)),
+        (png(grey), png(grey[1:])),
+    ]:
+        assert results.change(new, old, 1).finding, (old, new)
+    worst = results.change({"a": [0.9, 2.0]}, {"a": [1.0, 4.0]}, 1)
+    assert (worst.amount, worst.finding) == (0.5, "result['a'][1] is 2.0 instead of 4.0")
