@@ -1,46 +1,41 @@
-"""A workload's objects, and their YAML. The same workload gives the same bytes."""
+"""A workload's objects. The same workload gives the same bytes."""
 
-import re
-import sys
-from collections.abc import Iterable
-
-import yaml
-
-from torchcrate.builder.image.metadata import GRPC_PORT
+from torchcrate.builder.kubernetes import patch
 from torchcrate.builder.kubernetes.names import labels
+from torchcrate.builder.kubernetes.pod import pod_of as pod_of
 from torchcrate.builder.kubernetes.pod import pod_template
-from torchcrate.builder.kubernetes.workload import Object, Workload
+from torchcrate.builder.kubernetes.workload import API_VERSIONS, Object, Workload, kinds_made
+from torchcrate.builder.kubernetes.yaml_text import to_yaml as to_yaml
+from torchcrate.builder.settings.deploy import GRPC_PORT
 
 SERVICE_PORT = 80
+QUEUE_METRIC = "torchcrate_queue_depth"
 KSERVE_MODE = "serving.kserve.io/deploymentMode"
 # Knative, KServe's other mode, refuses much of this pod unless its operator has allowed each field.
 STANDARD = "Standard"
 # Without this label KServe makes an Ingress or an HTTPRoute.
 CLUSTER_LOCAL = {"networking.kserve.io/visibility": "cluster-local"}
 
-_PLAIN = re.compile(r"[A-Za-z/][-A-Za-z0-9/._@:]*")
-_KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
-
 
 def objects(workload: Workload) -> list[Object]:
-    settings = workload.settings
-    if settings.kserve:
-        made = [_inference_service(workload)]
-    else:
-        made = [_deployment(workload), _service(workload)]
-        if settings.max_replicas:
-            made.append(_autoscaler(workload))
-    if settings.disruption_budget:
-        made.append(_disruption_budget(workload))
-    return made
+    """With KUBE_PATCH applied. The first is the Deployment or the InferenceService."""
+    makers = {
+        "Deployment": _deployment,
+        "Service": _service,
+        "HorizontalPodAutoscaler": _autoscaler,
+        "PodDisruptionBudget": _disruption_budget,
+        "InferenceService": _inference_service,
+    }
+    made = [makers[kind](workload) for kind in kinds_made(workload.settings)]
+    return patch.apply(made, workload) if workload.settings.kube_patch else made
 
 
-def _object(workload: Workload, api: str, kind: str, spec: Object) -> Object:
+def _object(workload: Workload, kind: str, spec: Object) -> Object:
     metadata: Object = {"name": workload.name}
     if workload.settings.namespace:
         metadata["namespace"] = workload.settings.namespace
     metadata["labels"] = labels(workload.name)
-    return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
+    return {"apiVersion": API_VERSIONS[kind], "kind": kind, "metadata": metadata, "spec": spec}
 
 
 def _strategy(workload: Workload) -> Object:
@@ -58,7 +53,7 @@ def _deployment(workload: Workload) -> Object:
         "selector": {"matchLabels": labels(workload.name)},
         "template": pod_template(workload),
     }
-    deployment = _object(workload, "apps/v1", "Deployment", spec)
+    deployment = _object(workload, "Deployment", spec)
     deployment["metadata"]["annotations"] = {"kubernetes.io/change-cause": str(workload.image)}
     return deployment
 
@@ -69,19 +64,25 @@ def _service(workload: Workload) -> Object:
         ports.append(
             {"name": "grpc", "port": GRPC_PORT, "targetPort": "grpc", "appProtocol": "kubernetes.io/h2c"}
         )
-    return _object(workload, "v1", "Service", {"selector": labels(workload.name), "ports": ports})
+    return _object(workload, "Service", {"selector": labels(workload.name), "ports": ports})
 
 
 def _autoscaler(workload: Workload) -> Object:
     settings = workload.settings
-    target = {"type": "Utilization", "averageUtilization": settings.autoscale_cpu}
+    metrics: list[Object] = []
+    if settings.autoscale_queue:
+        queued = {"type": "AverageValue", "averageValue": str(settings.autoscale_queue)}
+        metrics.append({"type": "Pods", "pods": {"metric": {"name": QUEUE_METRIC}, "target": queued}})
+    if not metrics or "autoscale_cpu" in settings.model_fields_set:
+        used = {"type": "Utilization", "averageUtilization": settings.autoscale_cpu}
+        metrics.append({"type": "Resource", "resource": {"name": "cpu", "target": used}})
     spec = {
         "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": workload.name},
         "minReplicas": settings.replicas,
         "maxReplicas": settings.max_replicas,
-        "metrics": [{"type": "Resource", "resource": {"name": "cpu", "target": target}}],
+        "metrics": metrics,
     }
-    return _object(workload, "autoscaling/v2", "HorizontalPodAutoscaler", spec)
+    return _object(workload, "HorizontalPodAutoscaler", spec)
 
 
 def _disruption_budget(workload: Workload) -> Object:
@@ -91,7 +92,7 @@ def _disruption_budget(workload: Workload) -> Object:
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
         "selector": {"matchLabels": labels(workload.name)},
     }
-    return _object(workload, "policy/v1", "PodDisruptionBudget", spec)
+    return _object(workload, "PodDisruptionBudget", spec)
 
 
 def _inference_service(workload: Workload) -> Object:
@@ -105,26 +106,8 @@ def _inference_service(workload: Workload) -> Object:
         **template["metadata"],
         **template["spec"],
     }
-    service = _object(workload, "serving.kserve.io/v1beta1", "InferenceService", {"predictor": predictor})
+    service = _object(workload, "InferenceService", {"predictor": predictor})
     service["metadata"]["annotations"] = {KSERVE_MODE: STANDARD}
     if not settings.kserve_public:
         service["metadata"]["labels"] |= CLUSTER_LOCAL
     return service
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-
-def _text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    """Quote all but plain words: Kubernetes reads `y`, `1e3` and `0o7` as values, though PyYAML does not."""
-    plain = _PLAIN.fullmatch(text) and text.lower() not in _KEYWORDS
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
-
-
-_Dumper.add_representer(str, _text)
-
-
-def to_yaml(documents: Iterable[Object]) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=sys.maxsize)

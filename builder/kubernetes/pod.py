@@ -1,15 +1,22 @@
 """The pod, which a Deployment and an InferenceService share."""
 
 from torchcrate.builder import cache
-from torchcrate.builder.image.metadata import GRPC_PORT, PORT, USER_ID
+from torchcrate.builder.image.metadata import USER_ID
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, labels
-from torchcrate.builder.kubernetes.resources import GPU, resources
+from torchcrate.builder.kubernetes.resources import resources
 from torchcrate.builder.kubernetes.workload import Object, Workload
+from torchcrate.builder.settings.deploy import GPU
 
 # Routing lags a pod's termination, so the pod serves on for a moment before it gets SIGTERM.
 _PAUSE_SECONDS = 5
-# Holds that pause and the server's drain, which ends at TORCHCRATE_DRAIN_TIMEOUT.
-_GRACE_SECONDS = 60
+# After the server's drain, for its last refusals to go out.
+_EXIT_SECONDS = 10
+_METADATA = ("labels", "annotations")
+# What a predictor holds beside the fields of its pod.
+_KSERVE_FIELDS = (
+    *("minReplicas", "maxReplicas", "scaleMetric", "scaleMetricType", "scaleTarget", "autoScaling"),
+    *("deploymentStrategy", "containerConcurrency", "timeout", "canaryTrafficPercent", "logger", "batcher"),
+)
 
 
 def pod_template(workload: Workload) -> Object:
@@ -20,7 +27,7 @@ def pod_template(workload: Workload) -> Object:
     if workload.settings.prometheus:
         annotations |= {
             "prometheus.io/scrape": "true",
-            "prometheus.io/port": str(PORT),
+            "prometheus.io/port": str(workload.settings.server.port),
             "prometheus.io/path": "/metrics",
         }
     revision = {REVISION_LABEL: cache.key_of(spec, annotations)[:12]}
@@ -30,12 +37,22 @@ def pod_template(workload: Workload) -> Object:
     return {"metadata": metadata, "spec": spec}
 
 
+def pod_of(owner: Object) -> Object:
+    """The pod template of a Deployment or an InferenceService. It shares its parts with `owner`."""
+    if owner["kind"] == "Deployment":
+        return dict(owner["spec"]["template"])
+    predictor = owner["spec"]["predictor"]
+    metadata = {key: predictor[key] for key in _METADATA if key in predictor}
+    spec = {key: value for key, value in predictor.items() if key not in (*_METADATA, *_KSERVE_FIELDS)}
+    return {"metadata": metadata, "spec": spec}
+
+
 def _spec(workload: Workload) -> Object:
     settings = workload.settings
     spec: Object = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "terminationGracePeriodSeconds": _PAUSE_SECONDS + settings.server.drain_timeout + _EXIT_SECONDS,
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": USER_ID,
@@ -44,7 +61,9 @@ def _spec(workload: Workload) -> Object:
         },
     }
     if workload.gpus:
-        spec["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        # Nodes with MIG or shared GPUs usually keep the plain taint.
+        taints = dict.fromkeys([GPU, settings.gpu_resource])
+        spec["tolerations"] = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
     if settings.node_selector:
         spec["nodeSelector"] = dict(settings.node_selector)
     if settings.runtime_class:
@@ -58,9 +77,9 @@ def _spec(workload: Workload) -> Object:
 
 
 def _container(workload: Workload) -> Object:
-    kserve = workload.settings.kserve
+    kserve, server = workload.settings.kserve, workload.settings.server
     # KServe routes to the first, and gives its Service the others under their own numbers.
-    ports = {"http": PORT, **({"grpc": GRPC_PORT} if workload.settings.grpc else {})}
+    ports = {"http": server.port, **({"grpc": server.grpc_port} if server.grpc_port else {})}
     return {
         "name": "kserve-container" if kserve else "server",
         "image": str(workload.image),
@@ -68,9 +87,9 @@ def _container(workload: Workload) -> Object:
         "env": _environment(workload),
         "resources": resources(workload),
         # Ten minutes to load, warm up and pass the self-check.
-        "startupProbe": _probe("/health/ready", period=2, failures=300),
-        "readinessProbe": _probe("/health/ready", period=5, failures=3),
-        "livenessProbe": _probe("/health/live", period=10, failures=6),
+        "startupProbe": _probe("/health/ready", server.port, period=2, failures=300),
+        "readinessProbe": _probe("/health/ready", server.port, period=5, failures=3),
+        "livenessProbe": _probe("/health/live", server.port, period=10, failures=6),
         "lifecycle": {"preStop": {"sleep": {"seconds": _PAUSE_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -93,17 +112,20 @@ def _environment(workload: Workload) -> list[Object]:
         source = {"secretKeyRef": {"name": name, "key": key or "token"}}
         variables.append({"name": "TORCHCRATE_TOKEN", "valueFrom": source})
     if settings.grpc:
-        variables.append({"name": "TORCHCRATE_GRPC_PORT", "value": str(GRPC_PORT)})
+        variables.append({"name": "TORCHCRATE_GRPC_PORT", "value": str(settings.server.grpc_port)})
     if settings.kserve:
         variables.append({"name": "PROTOCOL", "value": "v2"})
         # KServe's clients call the model by the object's name, which may differ from the model's.
         variables.append({"name": "TORCHCRATE_SERVED_NAME", "value": workload.name})
-    return variables
+    ours = {variable["name"] for variable in variables}
+    # Kubernetes expands $(NAME) in a value, and reads $$ as one dollar sign.
+    given = [{"name": name, "value": text.replace("$", "$$")} for name, text in settings.server_env]
+    return variables + [variable for variable in given if variable["name"] not in ours]
 
 
-def _probe(path: str, *, period: int, failures: int) -> Object:
+def _probe(path: str, port: int, *, period: int, failures: int) -> Object:
     return {
-        "httpGet": {"path": path, "port": PORT},
+        "httpGet": {"path": path, "port": port},
         "periodSeconds": period,
         "timeoutSeconds": 5,
         "failureThreshold": failures,

@@ -4,11 +4,10 @@ import math
 
 from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.kubernetes.workload import Object, Workload
+from torchcrate.builder.settings.deploy import GPU as GPU
 from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.memory import Shares, input_bytes
-
-GPU = "nvidia.com/gpu"
 
 _MIB = 1 << 20
 _CUDA_CONTEXT = 1536 * _MIB
@@ -28,10 +27,10 @@ def resources(workload: Workload) -> Object:
     }
     limits: Object = {
         "cpu": settings.cpu or _CPU_LIMIT,
-        "memory": settings.memory or _quantity(2 * memory + _budget(workload.facts)),
+        "memory": settings.memory or _quantity(2 * memory + _budget(workload.facts, settings.server)),
     }
     if workload.gpus:
-        limits[GPU] = workload.gpus
+        limits[settings.gpu_resource] = workload.gpus
     return {"requests": requests, "limits": limits}
 
 
@@ -43,13 +42,14 @@ def _working_memory(workload: Workload) -> int:
     batch = facts.batch_size * pixels * _BYTES_PER_PIXEL["gpu" if workload.gpus else "cpu"]
     # The model makes its outputs even for clients that have left, whom the budget no longer counts.
     batch += facts.batch_size * (facts.output_bytes or 0)
-    return base + (_CUDA_CONTEXT if workload.gpus else 0) + _WEIGHT_COPIES * facts.file_size + batch
+    models = workload.settings.server.instances * (_WEIGHT_COPIES * facts.file_size + batch)
+    return base + (_CUDA_CONTEXT if workload.gpus else 0) + models
 
 
-def _budget(facts: ModelFacts) -> int:
+def _budget(facts: ModelFacts, config: Config) -> int:
     """The server's own bound on what requests hold."""
     row_bytes = input_bytes(facts.recipe.shape) + _output_bytes(facts)
-    return Shares.of(Config(), facts.batch_size, row_bytes).total
+    return Shares.of(config, facts.batch_size, row_bytes).total
 
 
 def _output_bytes(facts: ModelFacts) -> int:

@@ -8,10 +8,19 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.kubernetes.names import check_for_kserve
 from torchcrate.builder.reference import Reference
-from torchcrate.builder.settings.deploy import DeploySettings
+from torchcrate.builder.settings.deploy import GPU, DeploySettings
 
 # Any Kubernetes object, or part of one, as JSON.
 Object = dict[str, Any]
+# Every kind that torchcrate makes by itself.
+API_VERSIONS = {
+    "Deployment": "apps/v1",
+    "Service": "v1",
+    "HorizontalPodAutoscaler": "autoscaling/v2",
+    "PodDisruptionBudget": "policy/v1",
+    "InferenceService": "serving.kserve.io/v1beta1",
+}
+_MEMORY_VARIABLES = ("BUFFER_MB", "DECODE_MEMORY_MB", "INSTANCES", "WORKERS")
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,15 @@ class Workload:
     def max_surge(self) -> int | str:
         """With GPUs none by default: a pod that waits for a spare GPU would stall the rollout."""
         return int(not self.gpus) if self.settings.max_surge is None else self.settings.max_surge
+
+
+def kinds_made(settings: DeploySettings) -> list[str]:
+    kinds = ["InferenceService"] if settings.kserve else ["Deployment", "Service"]
+    if settings.max_replicas and not settings.kserve:
+        kinds.append("HorizontalPodAutoscaler")
+    if settings.disruption_budget:
+        kinds.append("PodDisruptionBudget")
+    return kinds
 
 
 def check_gpus(device: str, gpus: int | None) -> None:
@@ -70,5 +88,15 @@ def warn_of_surprises(workload: Workload) -> None:
         progress.warn(
             "KSERVE_PUBLIC opens the model to all who reach the cluster's gateway. Set TOKEN_SECRET."
         )
-    if settings.prometheus and settings.token_secret:
+    if settings.gpu_resource != GPU and not workload.gpus:
+        progress.warn("GPU_RESOURCE has no effect, since this pod asks for no GPU.")
+    sizes = [name for name, _ in settings.server_env if name.removeprefix("TORCHCRATE_") in _MEMORY_VARIABLES]
+    if settings.memory and sizes:
+        progress.warn("MEMORY=%s is the limit, so it does not follow %s.", settings.memory, ", ".join(sizes))
+    if settings.autoscale_queue and not (settings.prometheus or settings.kube_patch):
+        progress.warn(
+            "AUTOSCALE_QUEUE needs Prometheus to scrape the pods. Set PROMETHEUS=1, or add a ServiceMonitor "
+            "with KUBE_PATCH."
+        )
+    if (settings.prometheus or settings.autoscale_queue) and settings.token_secret:
         progress.warn("The token also guards /metrics: give it to Prometheus' scrape job as `authorization`.")

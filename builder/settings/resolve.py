@@ -20,6 +20,7 @@ from torchcrate.builder.process import redact
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.fields import PREFIXED, Group
 from torchcrate.builder.settings.file import read_settings_file, refuse_oversized
+from torchcrate.builder.settings.server_env import conceal
 
 DEFAULT_FILE = Path("torchcrate.yaml")
 GROUPS: dict[str, type[Group]] = {
@@ -45,9 +46,8 @@ class Given:
             return ",".join(map(str, self.value))
         return json.dumps(self.value, default=str) if isinstance(self.value, dict) else str(self.value)
 
-    @property
-    def shown(self) -> str:
-        text = redact(self.text)
+    def shown(self, key: str) -> str:
+        text = redact(conceal(self.text) if key == "server_env" else self.text)
         return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
 
 
@@ -73,10 +73,10 @@ def resolve(
         if not present:
             continue
         given[key] = winner = present[0]
-        progress.note("%s=%s (%s)", key.upper(), winner.shown, winner.origin)
+        progress.note("%s=%s (%s)", key.upper(), winner.shown(key), winner.origin)
         if winner.origin == "variable" and present[-1].from_file and present[-1].text != winner.text:
             progress.warn(
-                "The variable %s overrides `%s: %s` in %s.", key.upper(), key, present[-1].shown, file
+                "The variable %s overrides `%s: %s` in %s.", key.upper(), key, present[-1].shown(key), file
             )
     variants = {}
     for combination in _combinations(given):
@@ -171,7 +171,7 @@ def _validated(groups: Iterable[str], given: dict[str, Given]) -> Settings:
             for error in invalid.errors():
                 remedy = error["msg"].removeprefix("Value error, ")
                 found = given.get(key := str(error["loc"][0]) if error["loc"] else "")
-                setting = f"{key.upper()}={found.shown!r} ({found.origin}): " if found else ""
+                setting = f"{key.upper()}={found.shown(key)!r} ({found.origin}): " if found else ""
                 problems[setting + remedy] = None
     if problems:
         raise InputError("\n".join(problems))

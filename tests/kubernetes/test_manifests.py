@@ -1,6 +1,7 @@
 import logging
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import kubernetes_validate
 import pytest
@@ -9,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kubernetes.workloads import AMBIGUOUS, EVERY_OPTION, IMAGE, workload
+from tests.support import REPOSITORY
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.kubernetes import manifests
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, object_name
 from torchcrate.builder.kubernetes.workload import warn_of_surprises
 from torchcrate.builder.sources.from_torchvision import zoo
+from torchcrate.serving.server.metrics import Metrics
 
 
 def text(**settings):
@@ -100,6 +103,26 @@ def test_every_option_has_its_effect():
     assert spec["containers"][0]["resources"]["requests"] == {"cpu": "1.5", "memory": "6Gi"}
 
 
+@pytest.mark.parametrize("resource", ["nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared"])
+def test_a_part_of_a_gpu_is_asked_for_by_its_name(resource):
+    limits = container(gpu_resource=resource)["resources"]["limits"]
+    assert limits.keys() == {"cpu", "memory", resource} and limits[resource] == 1
+    assert [each["key"] for each in pod(gpu_resource=resource)["tolerations"]] == ["nvidia.com/gpu", resource]
+
+
+def test_the_autoscaler_follows_a_metric_that_the_server_has_and_the_documented_rule_serves():
+    autoscaler = rendered(max_replicas=4, autoscale_queue=8)["HorizontalPodAutoscaler"]
+    kubernetes_validate.validate(autoscaler, "1.30", strict=True)
+    [metric] = autoscaler["spec"]["metrics"]
+    assert metric["pods"]["target"] == {"type": "AverageValue", "averageValue": "8"}
+    name = metric["pods"]["metric"]["name"]
+    assert Metrics(SimpleNamespace()).registry.get_sample_value(name) == 0
+    assert f"seriesQuery: '{name}{{" in (REPOSITORY / "docs/kubernetes.md").read_text()
+
+    both = rendered(max_replicas=4, autoscale_queue=8, autoscale_cpu=80)["HorizontalPodAutoscaler"]
+    assert [metric["type"] for metric in both["spec"]["metrics"]] == ["Pods", "Resource"]
+
+
 def test_kserve_gets_the_same_pod():
     made = rendered(kserve=True, **EVERY_OPTION)
     assert list(made) == ["InferenceService", "PodDisruptionBudget"]
@@ -183,6 +206,9 @@ def test_usual_names_stay_readable():
         ({"replicas": 2, "gpus": 2}, "one GPU"),
         ({"replicas": 2, "prometheus": True, "token_secret": "a"}, "/metrics"),
         ({"gpus": 0, "disruption_budget": True}, "drain"),
+        ({"gpus": 0, "gpu_resource": "nvidia.com/gpu.shared"}, "no effect"),
+        ({"gpus": 0, "memory": "1Gi", "server_env": "TORCHCRATE_INSTANCES=4"}, "does not follow"),
+        ({"gpus": 0, "max_replicas": 2, "autoscale_queue": 8}, "to scrape"),
     ],
 )
 def test_warnings(caplog, settings, warning):

@@ -19,6 +19,12 @@ def read(flags=None, environment=None, file=None):
         ("replicas", "two"),
         ("gpus", "-1"),
         ("gpus", "0.5"),
+        ("gpu_resource", "mig-1g.10gb"),
+        ("gpu_resource", "memory"),
+        ("gpu_resource", "kubernetes.io/gpu"),
+        ("autoscale_queue", "0"),
+        ("kube_patch", "absent.yaml"),
+        ("kube_patch", ","),
         ("cpu", "0"),
         ("cpu", "2 cores"),
         ("memory", "512"),
@@ -50,6 +56,19 @@ def test_an_autoscaler_needs_room():
         read({"replicas": "3", "max_replicas": "2"})
 
 
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({}, "without MAX_REPLICAS"),
+        ({"max_replicas": 2, "kserve": True}, "KServe makes its own"),
+        ({"max_replicas": 2, "server_env": "TORCHCRATE_MAX_QUEUE=32"}, "would never add a pod"),
+    ],
+)
+def test_a_queue_target_that_could_not_scale_is_refused(settings, problem):
+    with pytest.raises(InputError, match=problem):
+        read({"autoscale_queue": 30, **settings})
+
+
 @pytest.mark.parametrize("written", ["zone=a, spot=true", "[zone=a, spot=true]", "{zone: a, spot: true}"])
 def test_node_labels_in_the_file(tmp_path, written):
     file = tmp_path / "torchcrate.yaml"
@@ -65,6 +84,7 @@ def test_common_variables_count_only_as_make_arguments():
         "MEMORY": "lots",
         "TOKEN_SECRET": "abc",
         "PULL_SECRET": "{}",
+        **dict.fromkeys(["SERVER_ENV", "GPU_RESOURCE", "AUTOSCALE_QUEUE", "KUBE_PATCH"], "production"),
     }
     assert read(environment=exported) == read()
     assert read(environment=exported | {"TORCHCRATE_MAKE_ARGUMENTS": "IMAGE"}).image == "ci:1"
