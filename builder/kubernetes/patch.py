@@ -26,7 +26,8 @@ def apply(made: list[Object], workload: Workload) -> list[Object]:
         raise InputError(
             f"KUBE_PATCH removes or renames {error.args[0]}.", "Keep it; NAME names the objects."
         ) from None
-    added = list(found.values())
+    # Kustomize's own order differs between its versions.
+    added = [found[address] for address in sorted(found)]
     try:
         for item in added:
             item["metadata"]["labels"] = labels(workload.name) | (item["metadata"].get("labels") or {})

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.kubernetes import kserve, manifests, rollout
+from torchcrate.builder.kubernetes import additions, kserve, manifests, rollout
+from torchcrate.builder.kubernetes.additions import address
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import INFERENCE_SERVICES, check_for_kserve, labels
-from torchcrate.builder.kubernetes.workload import Object, Workload
+from torchcrate.builder.kubernetes.workload import Object, Workload, kinds_made
 from torchcrate.builder.settings.deploy import DeploySettings
 
 _AUTOSCALER = "HorizontalPodAutoscaler"
-# Every kind that is ever made, and kubectl's unambiguous name for it.
+# Every kind that torchcrate makes by itself, and kubectl's unambiguous name for it.
 _KINDS = {
     "Deployment": "deployments.apps",
     "Service": "services",
@@ -36,20 +37,15 @@ def check(cluster: Cluster, name: str, settings: DeploySettings) -> list[Object]
         raise InputError(
             f"KServe is not installed, or not open to you, in {cluster}.", "Install it, or leave KSERVE out."
         )
-    wanted = {
-        "Deployment": not settings.kserve,
-        "Service": not settings.kserve,
-        _AUTOSCALER: settings.max_replicas and not settings.kserve,
-        "PodDisruptionBudget": settings.disruption_budget,
-        "InferenceService": settings.kserve,
-    }
-    found = _named(cluster, name)
-    if taken := [item for item in found if wanted[item["kind"]] and not _is_ours(item)]:
+    planned = additions.planned(cluster, name, settings)
+    found = _found(cluster, name, planned)
+    wanted = [item for item in found if item["kind"] in kinds_made(settings) or address(item) in planned]
+    if taken := [item for item in wanted if not _is_ours(item, name)]:
         raise InputError(
-            f"torchcrate did not make {_listed(taken)} in {cluster}, and will not change it.",
+            f"torchcrate did not make {_listed(taken)} in {cluster} for {name}, and will not change it.",
             "Choose another NAME or NAMESPACE.",
         )
-    return list(filter(_is_ours, found))
+    return [item for item in found if _is_ours(item, name)]
 
 
 def deploy(cluster: Cluster, workload: Workload) -> int:
@@ -60,6 +56,8 @@ def deploy(cluster: Cluster, workload: Workload) -> int:
     if workload.settings.kserve:
         kserve.adapt(cluster, wanted[0], before)
     unwanted = _without(before, wanted)
+    # What the last patch added stays listed, in case this deploy is stopped before it has removed that.
+    additions.record(_split(wanted)[0], _split([*wanted, *unwanted])[1])
     text = manifests.to_yaml(wanted)
     cluster.run("apply", "--dry-run=server", "--filename=-", stdin=text, problem="The manifests were refused")
     try:
@@ -80,14 +78,29 @@ def deploy(cluster: Cluster, workload: Workload) -> int:
 
 def undeploy(cluster: Cluster, name: str) -> list[str]:
     """Remove what `deploy` made under this name, and list it."""
-    found = _named(cluster, name)
+    found = _found(cluster, name)
+    ours = [item for item in found if _is_ours(item, name)]
     # What has an owner, such as KServe's Service, goes with that owner.
-    foreign = [item for item in found if not _is_ours(item) and "ownerReferences" not in item["metadata"]]
-    if foreign:
+    if foreign := [item for item in _without(found, ours) if "ownerReferences" not in item["metadata"]]:
         progress.warn("Leaving %s, which torchcrate did not make.", _listed(foreign))
-    ours = list(filter(_is_ours, found))
-    _delete(cluster, ours)
+    own, added = _split(ours)
+    # In this order, a failure leaves the list of what is still to be removed.
+    _delete(cluster, added)
+    _delete(cluster, own)
     return list(map(_title, ours))
+
+
+def _found(cluster: Cluster, name: str, planned: Iterable[str] = ()) -> list[Object]:
+    """What has this name, whoever made it, and what a patch has added or would add."""
+    named = _named(cluster, name)
+    recorded = additions.recorded(item for item in named if _is_ours(item, name))
+    return named + additions.find(cluster, [*recorded, *planned])
+
+
+def _split(items: list[Object]) -> tuple[list[Object], list[Object]]:
+    """torchcrate's own objects, and those that a patch added."""
+    own = [item for item in items if item["kind"] in _KINDS]
+    return own, _without(items, own)
 
 
 def _named(cluster: Cluster, name: str) -> list[Object]:
@@ -99,9 +112,9 @@ def _named(cluster: Cluster, name: str) -> list[Object]:
     return found + (cluster.get_if_allowed(inference_services, name) or [])
 
 
-def _is_ours(item: Object) -> bool:
+def _is_ours(item: Object, name: str) -> bool:
     metadata = item["metadata"]
-    marked = labels(metadata["name"]).items() <= metadata.get("labels", {}).items()
+    marked = labels(name).items() <= metadata.get("labels", {}).items()
     # KServe copies the labels to the objects that it makes.
     return marked and not metadata.get("ownerReferences")
 
@@ -115,13 +128,13 @@ def _listed(items: Iterable[Object]) -> str:
 
 
 def _without(items: list[Object], others: list[Object]) -> list[Object]:
-    kinds = {other["kind"] for other in others}
-    return [item for item in items if item["kind"] not in kinds]
+    addresses = set(map(address, others))
+    return [item for item in items if address(item) not in addresses]
 
 
 def _delete(cluster: Cluster, items: list[Object]) -> None:
     if items:
-        names = [f"{_KINDS[item['kind']]}/{item['metadata']['name']}" for item in items]
+        names = map(address, items)
         cluster.run(
             "delete", *names, "--ignore-not-found", "--wait=false", problem=f"Cannot remove {_listed(items)}"
         )
@@ -163,7 +176,7 @@ def _put_back(cluster: Cluster, item: Object) -> None:
     saved = {key: value for key, value in item.items() if key != "status"}
     saved["metadata"] = {key: value for key, value in item["metadata"].items() if key not in _SERVER_METADATA}
     problem = f"Cannot restore {_title(item)}"
-    verb = "replace" if cluster.get(_KINDS[item["kind"]], item["metadata"]["name"]) else "create"
+    verb = "replace" if cluster.get(address(item)) else "create"
     # `replace` loses when a controller writes the object's status at the same moment.
     for last in (False, False, False, True):
         done = cluster.run(verb, "--filename=-", stdin=json.dumps(saved), problem=problem, check=last)

@@ -6,6 +6,7 @@ One thread opens a connection for each request, and one keeps its connection. Ne
 import json
 import sys
 import threading
+import time
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -28,10 +29,14 @@ def ask_steadily(keep_alive):
     connection = HTTPConnection(address, timeout=60)
     outcomes.append(ask(connection))
     started.wait()
-    while not stop.wait(0.2):
+    took = 0.0
+    # A quick model is kept busy, and a slow one leaves the CPU some time to start other pods.
+    while not stop.wait(min(took, 0.2)):
         if not keep_alive:
             connection.close()
+        began = time.monotonic()
         outcomes.append(ask(connection))
+        took = time.monotonic() - began
 
 
 threads = [threading.Thread(target=ask_steadily, args=[keep_alive]) for keep_alive in (False, True)]
