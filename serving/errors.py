@@ -47,6 +47,9 @@ class RequestError(Exception):
         super().__init__(message)
         self.status = status
 
+    def __reduce__(self) -> tuple[type[Self], tuple[int, str]]:
+        return type(self), (self.status, str(self))
+
     def without_frames(self) -> Self:
         """A traceback keeps its frames' arrays, often in a cycle that lasts until a garbage collection."""
         self.__context__ = self.__cause__ = None

@@ -9,12 +9,15 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from torchcrate.serving import cpus, logs
-from torchcrate.serving.errors import ConfigError, ServingError, last_line
+from torchcrate.serving.errors import ServingError, last_line
 from torchcrate.serving.folder import ModelFolder
+from torchcrate.serving.runtimes import nvidia_driver
+from torchcrate.serving.server import memory
 from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.listener import listen
 
@@ -56,15 +59,14 @@ def serve(
     host, port = listener.getsockname()[:2]
     logs.event("listening", host=host, port=port, token=config.token is not None)
     threads = config.threads or cpus.available()
+    spare_cpus = threads if sys.platform == "linux" else 1  # workers need Linux
+    config = replace(config, workers=memory.worker_count(config, spare_cpus, _wants_gpu(folder, config)))
     light = folder.model_file.is_file() and folder.model_file.stat().st_size < _LIGHT_MODEL_BYTES
     cpus.limit_libraries(config.threads_per_instance(threads), light)
 
     async def run() -> NoReturn:
         try:
-            service = Service(folder.info, config, threads, folder.path)
-            transports: list[Transport] = [HttpServer(service, listener)]
-            if config.grpc_port is not None:
-                transports.append(_grpc_server(service, host, config.grpc_port))
+            service, transports = _parts(folder, config, threads, listener)
             await Server(folder, service, on_ready).run(transports)
         except Exception as error:
             _fail(error)
@@ -73,22 +75,31 @@ def serve(
 
     import uvloop
 
-    from torchcrate.serving.server.http.uvicorn_server import HttpServer
     from torchcrate.serving.server.lifecycle import Server
-    from torchcrate.serving.server.service import Service
 
     uvloop.run(run())
 
 
-def _grpc_server(service: "Service", host: str, port: int) -> "Transport":
-    try:
-        from torchcrate.serving.server.grpc.server import GrpcServer
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"TORCHCRATE_GRPC_PORT is set, and gRPC's packages are missing ({error}). If a lock file "
-            "left them out of this image, run `torchcrate lock --refresh` and build it again."
-        ) from error
-    return GrpcServer(service, host, port)
+def _wants_gpu(folder: ModelFolder, config: Config) -> bool:
+    """As far as can be told before the runtime is imported."""
+    if (wanted := config.device or folder.info.device) == "auto":
+        return folder.info.device == "gpu" and not nvidia_driver.absence()
+    return wanted == "gpu"
+
+
+def _parts(
+    folder: ModelFolder, config: Config, threads: int, listener: socket.socket
+) -> tuple["Service", list["Transport"]]:
+    if config.workers and config.workers > 1:
+        from torchcrate.serving.server.workers.pool import WorkerPool
+
+        pool = WorkerPool(folder, config, threads, config.workers, listener)
+        return pool.service, [pool]
+    from torchcrate.serving.server.service import Service
+    from torchcrate.serving.server.transports import transports_of
+
+    service = Service(folder.info, config, threads, folder.path)
+    return service, transports_of(service, listener)
 
 
 def _exit_on_signals() -> None:

@@ -16,7 +16,7 @@ from torchcrate.serving import cpus
 from torchcrate.serving.folder import ModelFolder
 
 from . import venvs, workloads
-from .contestants import FORMATS, OURS, OURS_ONNX, PEERS, Setup
+from .contestants import FORMATS, OURS, PEERS, Setup
 from .processes import PeakMemory, scratch
 from .results import Ratio, Results, note_list, number, ratio_table, sample_table, table
 from .server import Server, settle, started

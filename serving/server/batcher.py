@@ -14,6 +14,7 @@ from torchcrate.serving import logs
 from torchcrate.serving.errors import RequestError, last_line
 from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.runtimes.base import Model
+from torchcrate.serving.server.ledger import Flag, Ledger
 
 _Job = tuple[Batch, Future[Row]]
 _IDLE_CHECK_SECONDS = 5
@@ -34,9 +35,10 @@ class Batcher:
         observe: Callable[[int, float], None],
         timeout: float = 120,
         stack: Callable[[list[Batch]], Batch] = np.stack,
+        fault: Flag[str | None] | None = None,
     ) -> None:
         self.sizes = batch_sizes(largest)
-        self.fault: str | None = None  # why the model can answer no more, until the server is restarted
+        self._fault = fault or Ledger().fault
         self._observe, self._stack = observe, stack
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
@@ -45,7 +47,12 @@ class Batcher:
         self._refusal: str | None = None  # once set, the answer to all work that has not begun
         self._running: dict[int, tuple[float, list[_Job]]] = {}  # each thread's deadline and batch
 
-    def submit(self, inputs: Batch) -> list[Future[Row]]:
+    @property
+    def fault(self) -> str | None:
+        """Why the model can answer no more, until the server is restarted."""
+        return self._fault.get()
+
+    def submit(self, inputs: Iterable[Batch]) -> list[Future[Row]]:
         """A future for each row of `inputs`. Cancelling one before its turn drops the work."""
         jobs: list[_Job] = [(row, Future()) for row in inputs]
         with self._changed:
@@ -67,7 +74,7 @@ class Batcher:
             next_deadline = min((when for when, _ in self._running.values()), default=now + self._timeout)
         for jobs in batches:
             # A thread cannot be stopped, and it may hold the device, so the other instances stop too.
-            self.fault = self.fault or "model hung"
+            self._fault.set(self.fault or "model hung")
             limit = f"{self._timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)"
             logs.event("model hung", logging.ERROR, batch_size=len(jobs), reason=f"No answer within {limit}.")
             self._refuse_waiting("The model hangs. The server needs a restart.")
@@ -156,7 +163,7 @@ class Batcher:
 
     def _check_device(self, model: Model) -> None:
         if self.fault != _DEVICE_LOST and not model.healthy():
-            self.fault = _DEVICE_LOST
+            self._fault.set(_DEVICE_LOST)
             logs.event(_DEVICE_LOST, logging.ERROR, device=model.device_name)
 
 

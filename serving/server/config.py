@@ -75,6 +75,7 @@ class Config:
     served_name: str | None = _setting(None, str)
     threads: int | None = _setting(None, _whole(1, 1024))  # None: the CPU quota
     instances: int = _setting(1, _whole(1, 64))
+    workers: int | None = _setting(None, _whole(1, 64))  # None: by the CPU quota and the device
     speed_ups: tuple[str, ...] = _setting(("default",), _names)
     max_queue: int = _setting(128, _whole(1, 100_000))
     max_body_mb: int = _setting(64, _whole(1, 4096))

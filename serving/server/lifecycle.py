@@ -30,6 +30,10 @@ class Transport(Protocol):
 
     def has_clients(self) -> bool: ...
 
+    async def prepare(self, speed_ups: Sequence[str]) -> None:
+        """The model has passed its check with these. The server turns ready once this returns."""
+        return
+
 
 class Server:
     def __init__(self, folder: ModelFolder, service: Service, on_ready: Callable[[str], None]) -> None:
@@ -50,14 +54,18 @@ class Server:
         serving = asyncio.gather(*(transport.serve_clients() for transport in transports))
         serving.add_done_callback(lambda _: self._stop.set())
         for _ in range(self._config.instances):
-            threading.Thread(target=self._run_model, args=[loop], name="model", daemon=True).start()
-        watching = asyncio.create_task(self._watch_model())
+            threading.Thread(
+                target=self._run_model, args=[loop, transports], name="model", daemon=True
+            ).start()
+        watching = asyncio.create_task(service.watch())
         await self._stop.wait()
         draining = asyncio.create_task(self._drain(transports, serving))
         seconds = self._config.drain_timeout
         await asyncio.wait([draining], timeout=seconds)
         if not draining.done():
-            logs.event("drain timed out", logging.WARNING, seconds=seconds, unfinished=service.in_flight)
+            logs.event(
+                "drain timed out", logging.WARNING, seconds=seconds, unfinished=service.in_flight.total
+            )
             service.batcher.abandon("The server stopped before the model had answered. Try again.")
             await asyncio.wait([draining], timeout=_REFUSAL_SECONDS)
         if draining.done():
@@ -69,24 +77,20 @@ class Server:
 
     def _on_signal(self, number: int) -> None:
         self._hurry = self._stop.is_set() and number == signal.SIGINT
-        self._service.draining = True
+        self._service.ledger.draining.set(True)
         self._stop.set()
-
-    async def _watch_model(self) -> None:
-        while True:
-            await asyncio.sleep(self._service.check_time())
 
     async def _drain(self, transports: Sequence[Transport], serving: asyncio.Future[list[None]]) -> None:
         """Go on listening until the end, so that probes see an unready server rather than a dead one."""
         service = self._service
         if service.device and not self._failure:
-            logs.event("stopping", queued=service.queued)
+            logs.event("stopping", queued=service.queued.total)
             ends = time.monotonic() + _GRACE_SECONDS
             await self._wait_while(
                 lambda: time.monotonic() < ends and any(one.has_clients() for one in transports)
             )
-            service.accepting = False
-            await self._wait_while(lambda: service.in_flight)
+            service.ledger.accepting.set(False)
+            await self._wait_while(lambda: service.in_flight.total)
         for transport in transports:
             transport.should_exit = True
         await self._wait_while(lambda: not serving.done())
@@ -97,7 +101,7 @@ class Server:
         while condition() and not self._hurry:
             await asyncio.sleep(0.02)
 
-    def _run_model(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _run_model(self, loop: asyncio.AbstractEventLoop, transports: Sequence[Transport]) -> None:
         """One thread loads, warms and runs an instance: torch keeps thread pools and CUDA state by thread.
 
         Instances share nothing, since a model may keep state between its layers.
@@ -116,12 +120,14 @@ class Server:
                 proven = startup.prove(model, folder, self._service.batcher.sizes, config.speed_ups)
                 del model  # a speed-up may have copied the weights
             if self._all_checked.wait() == 0:
-                loop.call_soon_threadsafe(self._turn_ready, proven)
+                asyncio.run_coroutine_threadsafe(self._turn_ready(proven, transports), loop).result()
             self._service.batcher.run(proven.model)
         except BaseException as error:
             fail(error)
 
-    def _turn_ready(self, proven: startup.Proven) -> None:
+    async def _turn_ready(self, proven: startup.Proven, transports: Sequence[Transport]) -> None:
+        for transport in transports:
+            await transport.prepare(proven.speed_ups)
         info, model = self._folder.info, proven.model
         labels: dict[str, Any] = {
             "model": self._service.name,
@@ -136,12 +142,13 @@ class Server:
         gc.freeze()  # or each full collection would stall requests to scan all of torch's objects
         self._service.predictor.use(proven.speed_ups)
         self._service.metrics.model.info(labels)
-        self._service.device = model.device
+        self._service.ledger.device.set(model.device)
         logs.event(
             "ready",
             **labels,
             threads=self._service.threads,
             instances=self._config.instances,
+            workers=self._config.workers,
             batch_sizes=self._service.batcher.sizes,
             check_error=proven.verdict.error,
             seconds=round(time.monotonic() - self._started, 2),

@@ -11,6 +11,16 @@ from torchcrate.serving.server.config import MIB, Config
 VARYING_SIDE = 100
 # Lets a small model's whole queue be decoded ahead of it.
 _MIN_TENSOR_BYTES = 128 * MIB
+ARENA_BYTES = 32 * MIB  # the shared memory of each worker
+# Beside its part of the shares, a worker holds Python and its libraries, Pillow's pool and its arena.
+WORKER_BYTES = (96 + 64) * MIB + ARENA_BYTES
+# By default. Together they can prepare about as many pictures as the model's process can take.
+_MOST_WORKERS = 12
+
+
+def worker_count(config: Config, cpus: int, gpu: bool) -> int:
+    """1 stands for a single process. On a CPU, the model needs most of the cores; beside a GPU, one."""
+    return config.workers or max(1, min(cpus - 1 if gpu else cpus // 8, _MOST_WORKERS))
 
 
 def input_bytes(shape: tuple[int, int, int]) -> int:

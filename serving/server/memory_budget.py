@@ -2,7 +2,7 @@
 
 The shares are taken in one order, so no two requests can wait for each other:
 
-1. `Buffer` is never waited for. What does not fit is refused.
+1. The buffer is never waited for. What does not fit is refused.
 2. `Tensors` is waited for by those who hold none of it.
 3. `Scratch` is waited for by worker threads, which wait for nothing once they have it.
 """
@@ -11,35 +11,41 @@ import asyncio
 import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
 
 from torchcrate.serving.errors import RequestError
 from torchcrate.serving.outputs import Row
 from torchcrate.serving.server.config import MIB
+from torchcrate.serving.server.ledger import POLL_SECONDS, Count, Ledger
 from torchcrate.serving.server.memory import Shares
 
 # Finished work is not thrown away over so little. The queue bounds how many such answers there can be.
 _SMALL_ANSWER = 64 * 1024
+_FULL = "The server holds as many uploads and answers as it can. Try again shortly."
 
 
 class Budget:
-    def __init__(self, shares: Shares, row_bytes: int) -> None:
-        self.buffer = Buffer(shares.buffer)
-        self.tensors = Tensors(shares.tensors, row_bytes)
-        self.scratch = Scratch(shares.scratch)
+    def __init__(self, shares: Shares, row_bytes: int, ledger: Ledger) -> None:
+        self.buffer = Share(shares.buffer, ledger.counts["buffer"])
+        self.tensors = Tensors(shares.tensors, ledger.counts["tensors"], row_bytes)
+        self.scratch = Scratch(shares.scratch, ledger.counts["scratch"])
 
 
-@dataclass
-class Buffer:
-    size: int
-    used: int = 0
+class Share:
+    """`size` is for all of the server's processes together."""
+
+    def __init__(self, size: int, count: Count | None = None) -> None:
+        self.size, self.count = size, count or Count()
+
+    @property
+    def used(self) -> int:
+        return self.count.total
 
 
 class Claim:
     """One request's part of the buffer. Close it once the answer has been sent. For the event loop only."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Share) -> None:
         self._buffer = buffer
         self.size = 0
 
@@ -53,25 +59,26 @@ class Claim:
                 f"is {self._buffer.size // MIB} MiB (TORCHCRATE_BUFFER_MB). Send less in one request.",
             )
         if self._buffer.used + more > self._buffer.size:
-            raise RequestError(
-                429, "The server holds as many uploads and answers as it can. Try again shortly."
-            )
+            raise RequestError(429, _FULL)
 
     def add(self, more: int) -> None:
         self.check(more)
-        self._count(more)
+        if more <= 0:
+            self._count(more)
+        elif self._buffer.count.try_add(more, self._buffer.size):
+            self.size += more
+        else:
+            raise RequestError(429, _FULL)
 
     def add_answer(self, size: int, in_place_of: int) -> None:
-        if size > _SMALL_ANSWER:
-            self.check(size - in_place_of)
-        self._count(size - in_place_of)
+        (self.add if size > _SMALL_ANSWER else self._count)(size - in_place_of)
 
     def close(self) -> None:
         self._count(-self.size)
 
     def _count(self, more: int) -> None:
         self.size += more
-        self._buffer.used += more
+        self._buffer.count.add(more)
 
 
 class Reservation:
@@ -82,27 +89,47 @@ class Reservation:
         self.batches: list[int] = []
 
 
-class Tensors:
-    """For the event loop only."""
+class Turns(Share):
+    """A share that is waited for, in the order of arrival. For the event loop only."""
 
-    def __init__(self, size: int, row_bytes: int) -> None:
-        self.size = size
-        self.used = 0
+    def __init__(self, size: int, count: Count) -> None:
+        super().__init__(size, count)
+        self._turnstile = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    def is_full(self) -> bool:
+        return self._turnstile.locked() or self.used >= self.size
+
+    async def take(self, wanted: Callable[[], int]) -> int:
+        """`wanted` may change during the wait. Returns what was taken."""
+        async with self._turnstile:
+            try:
+                while not self.count.try_add_in_turn(size := wanted(), self.size):
+                    self._freed.clear()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(POLL_SECONDS):
+                            await self._freed.wait()
+            finally:
+                self.count.leave_line()
+        return size
+
+    def release(self, size: int) -> None:
+        self.count.add(-size)
+        self._freed.set()
+
+
+class Tensors(Turns):
+    def __init__(self, size: int, count: Count, row_bytes: int) -> None:
+        super().__init__(size, count)
         self._row_bytes = row_bytes
         # By batch: rows are views of their batch's arrays, so none is freed before the last is done with.
         self._users: Counter[int] = Counter()
         self._held: Counter[int] = Counter()
-        self._turnstile = asyncio.Lock()
-        self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def reserve(self, count: int) -> AsyncIterator[Reservation]:
-        """Wait, in the order of arrival, until `count` rows fit."""
-        async with self._turnstile:
-            while self.used + (held := min(count * self._row_bytes, self.size)) > self.size:
-                self._freed.clear()
-                await self._freed.wait()
-            self.used += held
+        """Wait until `count` rows fit."""
+        held = await self.take(lambda: min(count * self._row_bytes, self.size))
         reservation = Reservation()
         try:
             yield reservation
@@ -120,23 +147,21 @@ class Tensors:
 
     def _release(self, reservation: Reservation, held: int) -> None:
         each, rest = divmod(held, len(reservation.batches)) if reservation.batches else (0, held)
-        self.used -= rest
+        self.release(rest)
         for key in reservation.batches:
             self._users[key] -= 1
             self._held[key] += each
             if not self._users[key]:
                 del self._users[key]
-                self.used -= self._held.pop(key)
+                self.release(self._held.pop(key))
         reservation.rows.clear()
-        self._freed.set()
 
 
-class Scratch:
+class Scratch(Share):
     """For any thread."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.used = 0
+    def __init__(self, size: int, count: Count | None = None) -> None:
+        super().__init__(size, count)
         self._freed = threading.Condition()
         self._turnstile = threading.Lock()
 
@@ -151,12 +176,14 @@ class Scratch:
         # The turnstile keeps a stream of small jobs from starving a large one.
         with self._turnstile, self._freed:
             check()
-            while self.used + size > self.size:
-                self._freed.wait()
-                check()
-            self.used += size
+            try:
+                while not self.count.try_add_in_turn(size, self.size):
+                    self._freed.wait(POLL_SECONDS)
+                    check()
+            finally:
+                self.count.leave_line()
 
     def release(self, size: int) -> None:
         with self._freed:
-            self.used -= size
+            self.count.add(-size)
             self._freed.notify()

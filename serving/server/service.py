@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from torchcrate.serving.predictor import Predictor
 from torchcrate.serving.server import memory
 from torchcrate.serving.server.batcher import Batcher
 from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.ledger import Ledger
 from torchcrate.serving.server.memory_budget import Budget, Claim, Reservation
 from torchcrate.serving.server.metrics import Metrics
 from torchcrate.serving.server.thread_pool import ThreadPool, Worker
@@ -26,8 +28,16 @@ from torchcrate.serving.tasks.base import Answer, Options
 class Service:
     """Use it from the event loop only, except for `batcher`."""
 
-    def __init__(self, info: ModelInfo, config: Config, threads: int, path: Path | None = None) -> None:
-        """`path` is the model folder, which holds any hooks."""
+    def __init__(
+        self,
+        info: ModelInfo,
+        config: Config,
+        threads: int,
+        path: Path | None = None,
+        ledger: Ledger | None = None,
+    ) -> None:
+        """`path` is the model folder, which holds any hooks. `ledger` is shared with any other processes."""
+        self.ledger = ledger = ledger or Ledger()
         self.info = info
         self.config = config
         self.threads = threads
@@ -35,35 +45,64 @@ class Service:
         self.digest = f"sha256:{info.weights.sha256}"
         self.predictor = Predictor(info, config.limits, path)
         row_bytes = memory.input_bytes(info.recipe.shape) + memory.output_bytes(info)
-        self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes)
+        self.budget = Budget(memory.Shares.of(config, info.batch_size, row_bytes), row_bytes, ledger)
         self.metrics = Metrics(self.budget)
         self.pool = ThreadPool(threads, self.budget.scratch)
         self.batcher = Batcher(
-            info.batch_size, self.metrics.observe_batch, config.inference_timeout, self.predictor.stack
+            info.batch_size,
+            self.metrics.observe_batch,
+            config.inference_timeout,
+            self.predictor.stack,
+            ledger.fault,
         )
-        self.device: str | None = None  # known once the self-check has passed
-        self.draining = False
-        self.accepting = True
-        self.in_flight = 0  # requests for the model, from their headers until their answer is sent
-        self.queued = 0
-        self.metrics.queue_depth.set_function(lambda: self.queued)
+        # Requests for the model, from their headers until their answer is sent.
+        self.in_flight = ledger.counts["in_flight"]
+        self.queued = ledger.counts["queued"]
+        self.metrics.queue_depth.set_function(lambda: self.queued.total)
         self.metrics.ready.set_function(lambda: self.status == "ready")
 
     @property
+    def device(self) -> str | None:
+        """Known once the self-check has passed."""
+        return self.ledger.device.get()
+
+    @property
+    def draining(self) -> bool:
+        return self.ledger.draining.get()
+
+    @property
+    def fault(self) -> str | None:
+        return self.ledger.fault.get()
+
+    @property
     def status(self) -> str:
-        if self.batcher.fault:
-            return self.batcher.fault
+        if fault := self.fault:
+            return fault
         if self.draining:
             return "stopping"
         return "ready" if self.device else "starting"
 
-    def check_time(self) -> float:
+    def submit(self, inputs: Batch) -> list[Future[Row]]:
+        return self.batcher.submit(inputs)
+
+    def record(self, route: str, status: int, seconds: float) -> None:
+        self.metrics.requests.labels(route, status).inc()
+        self.metrics.latency.labels(route).observe(seconds)
+
+    async def scrape(self, accept: str) -> tuple[bytes, str]:
+        return self.metrics.encoded(accept)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._check_time())
+
+    def _check_time(self) -> float:
         """Fail a model or a hook that has passed the timeout. Return the seconds until another could have."""
         timeout, longest = self.config.inference_timeout, self.pool.longest_hook()
         if longest and longest[0] >= timeout:
             _, name, worker = longest
             reason = f"The {name} hook gave no answer within {timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)."
-            self.batcher.fault = self.batcher.fault or "hook hung"
+            self.ledger.fault.set(self.fault or "hook hung")
             logs.event("hook hung", logging.ERROR, reason=reason)
             self.pool.fail(
                 worker, f"{reason} The server needs a restart.", "A hook hangs. The server needs a restart."
@@ -82,27 +121,28 @@ class Service:
         """Hold `places` in all, of which the request has `held` already."""
         if places > (limit := self.config.max_queue):
             raise RequestError(413, f"A request can hold {limit} pictures at most. Send them in several.")
-        self._check_queue(places - held)
-        self.queued += places - held
+        if places > held and not self.queued.try_add(places - held, limit):
+            raise self._queue_full()
         try:
             yield
         finally:
-            self.queued -= places - held
+            self.queued.add(-max(0, places - held))
 
     @contextmanager
     def request(self) -> Iterator[Claim]:
         """Enter before a request's body is read, and leave once its answer has been sent."""
         # Refuse at once a request that could not be queued now.
-        if not (self.device and self.accepting) or self.batcher.fault:
+        if not (self.device and self.ledger.accepting.get()) or self.fault:
             raise RequestError(503, f"The server is not ready: {self.status}.")
-        self._check_queue(1)
+        if self.queued.total >= self.config.max_queue:
+            raise self._queue_full()
         claim = Claim(self.budget.buffer)
-        self.in_flight += 1
+        self.in_flight.add(1)
         try:
             yield claim
         finally:
             claim.close()
-            self.in_flight -= 1
+            self.in_flight.add(-1)
 
     async def predict(
         self,
@@ -155,7 +195,7 @@ class Service:
             yield reserved.rows
 
     async def _run(self, inputs: Batch, reserved: Reservation) -> None:
-        futures = self.batcher.submit(inputs)
+        futures = self.submit(inputs)
         try:
             for future in futures:
                 self.budget.tensors.fill(reserved, await asyncio.wrap_future(future), inputs[0].nbytes)
@@ -163,6 +203,5 @@ class Service:
             for future in futures:
                 future.cancel()
 
-    def _check_queue(self, places: int) -> None:
-        if self.queued + places > self.config.max_queue:
-            raise RequestError(429, f"The queue is full ({self.config.max_queue} places). Try again shortly.")
+    def _queue_full(self) -> RequestError:
+        return RequestError(429, f"The queue is full ({self.config.max_queue} places). Try again shortly.")

@@ -103,7 +103,7 @@ def test_no_more_masks_are_made_for_a_client_that_left(monkeypatch):
 
     async def main():
         service = Service(info(task="detection"), Config(), 1)
-        service.device = "cpu"
+        service.ledger.device.set("cpu")
         model = type("Model", (), {"run": lambda self, batch: [row], "healthy": lambda self: True})()
         threading.Thread(target=service.batcher.run, args=[model], daemon=True).start()
         with service.request() as claim:

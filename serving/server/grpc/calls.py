@@ -16,7 +16,8 @@ from torchcrate.serving.server import request_id
 from torchcrate.serving.server.auth import is_authorised
 from torchcrate.serving.server.config import MIB
 from torchcrate.serving.server.grpc.protocol import Method
-from torchcrate.serving.server.memory_budget import Claim
+from torchcrate.serving.server.ledger import Count
+from torchcrate.serving.server.memory_budget import Claim, Turns
 from torchcrate.serving.server.service import Service
 
 _CODES = {
@@ -41,20 +42,21 @@ class Readers:
     The others wait in their clients, held back by HTTP/2's flow control.
     """
 
-    def __init__(self, service: Service, most: int) -> None:
+    def __init__(self, service: Service, most: int, count: Count) -> None:
+        """`count` is of those let in by all of the server's processes."""
         share = service.budget.buffer.size // 2
         self._size = min(service.config.max_body, share)
-        self._turns = asyncio.Semaphore(min(most, share // self._size))
+        self._turns = Turns(min(most, share // self._size), count)
         self._seconds = service.config.upload_timeout
 
     @asynccontextmanager
     async def turn(self, claim: Claim | None) -> AsyncIterator[None]:
         """The message counts in `claim` as its window while it waits, and as a large one as it arrives."""
-        if claim and self._turns.locked():
+        if claim and self._turns.is_full():
             claim.add(WINDOW_BYTES)
         try:
             async with asyncio.timeout(self._seconds):
-                await self._turns.acquire()
+                await self._turns.take(lambda: 1)
         except TimeoutError:
             raise RequestError(429, "The server is busy with other uploads. Try again shortly.") from None
         try:
@@ -62,7 +64,7 @@ class Readers:
                 claim.add(self._size - claim.size)
             yield
         finally:
-            self._turns.release()
+            self._turns.release(1)
             if claim:
                 claim.close()
 
@@ -132,8 +134,7 @@ async def handle(call: Call, context: Any, endpoint: Endpoint, is_health: bool) 
         status, reason = 500, "The server failed. Its log has the cause."
     finally:
         seconds = time.perf_counter() - started
-        service.metrics.requests.labels(call.method.path, status).inc()
-        service.metrics.latency.labels(call.method.path).observe(seconds)
+        service.record(call.method.path, status, seconds)
         logs.request(
             logging.DEBUG if is_health else logging.ERROR if status == 500 else logging.INFO,
             method="gRPC",

@@ -12,7 +12,7 @@ _WATCH_SECONDS = 0.1
 
 
 async def server_live(call: Call) -> None:
-    await call.reply({"live": not call.service.batcher.fault})
+    await call.reply({"live": not call.service.fault})
 
 
 async def server_ready(call: Call) -> None:

@@ -10,6 +10,7 @@ from torchcrate.serving import logs
 from torchcrate.serving.errors import ConfigError
 from torchcrate.serving.server.grpc import calls, health, inference
 from torchcrate.serving.server.grpc.protocol import HEALTH, INFERENCE, Method
+from torchcrate.serving.server.lifecycle import Transport
 from torchcrate.serving.server.service import Service
 
 # These need no token, as over HTTP.
@@ -31,18 +32,21 @@ _LARGEST_MESSAGE = 2**31 - 1
 _RECENT_SECONDS = 5
 
 
-class GrpcServer:
+class GrpcServer(Transport):
     """Make it on the event loop."""
 
-    def __init__(self, service: Service, host: str, port: int) -> None:
+    def __init__(self, service: Service, host: str, port: int, shared: bool) -> None:
         self.should_exit = False
         self._service = service
         self._recent_until = 0.0
         # Apart, so that a probe never waits for uploads.
-        self._readers = {False: calls.Readers(service, most=8), True: calls.Readers(service, most=2)}
+        self._readers = {
+            False: calls.Readers(service, 8, service.ledger.counts["readers"]),
+            True: calls.Readers(service, 2, service.ledger.counts["probe_readers"]),
+        }
         options = {
             "grpc.max_receive_message_length": min(service.config.max_body, _LARGEST_MESSAGE),
-            "grpc.so_reuseport": 0,  # or two servers could share a port, and each answer some calls
+            "grpc.so_reuseport": int(shared),  # or two servers could share a port, and each answer some calls
             # A client that has frozen or vanished during a call is dropped, and its answer with it.
             "grpc.keepalive_time_ms": 1000 * service.config.upload_timeout,
             "grpc.http2.ping_timeout_ms": 2000 * service.config.upload_timeout,

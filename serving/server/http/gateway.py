@@ -57,8 +57,7 @@ class Gateway:
         status = exchange.status
         # The route's pattern, since clients can make up any number of paths.
         route = scope.get("torchcrate.route", "other")
-        self._service.metrics.requests.labels(route, status).inc()
-        self._service.metrics.latency.labels(route).observe(seconds)
+        self._service.record(route, status, seconds)
         routine = route == "/metrics" or self._is_health(scope["path"])
         logs.request(
             logging.DEBUG if routine else logging.ERROR if status == 500 else logging.INFO,

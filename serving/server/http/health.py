@@ -1,6 +1,5 @@
 """The routes that probes and Prometheus read. None of them waits for the model."""
 
-from prometheus_client.exposition import choose_encoder
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -9,7 +8,7 @@ from torchcrate.serving.server.service import Service
 
 async def live(service: Service, request: Request) -> Response:
     """Whether the server is alive"""
-    is_live = not service.batcher.fault
+    is_live = not service.fault
     return JSONResponse({"live": is_live, "status": service.status}, 200 if is_live else 503)
 
 
@@ -36,5 +35,5 @@ async def ping(service: Service, request: Request) -> Response:
 
 async def metrics(service: Service, request: Request) -> Response:
     """Prometheus metrics"""
-    encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(service.metrics.registry), headers={"Content-Type": content_type})
+    content, content_type = await service.scrape(request.headers.get("accept", ""))
+    return Response(content, headers={"Content-Type": content_type})

@@ -2,6 +2,7 @@
 
 - `Server.capture_signals` would stop listening at once on SIGTERM, and end by the signal rather than with 0.
 - `Server.should_exit` and `server_state` are the only way to stop it, and to see its open connections.
+- `Server.main_loop` and `Config.http_protocol_class` let a worker choose which connections it takes.
 - `HttpToolsProtocol` and its `RequestResponseCycle` have no setting for clients that stall, for closing
   idle connections to make room, or for `Upgrade: h2c`, on which they drop the request's body.
 """
@@ -14,13 +15,18 @@ import struct
 import sys
 import termios
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
 
 import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from torchcrate.serving import logs
+from torchcrate.serving.server.http.accept import accept_evenly
 from torchcrate.serving.server.http.app import make_app
+from torchcrate.serving.server.ledger import Count
+from torchcrate.serving.server.lifecycle import Transport
 from torchcrate.serving.server.service import Service
 
 # Longer than load balancers keep an idle connection, or they would send requests into a closing one.
@@ -31,11 +37,12 @@ _SPARE_DESCRIPTORS = 256
 _CHECKS_PER_TIMEOUT = 4
 
 
-class HttpServer(uvicorn.Server):
-    def __init__(self, service: Service, listener: socket.socket) -> None:
+class HttpServer(uvicorn.Server, Transport):
+    def __init__(self, service: Service, listener: socket.socket, shared: bool) -> None:
+        self._connections = service.ledger.counts["connections"]
         config = uvicorn.Config(
             make_app(service),
-            http=_connection_class(service.config.upload_timeout),
+            http=_connection_class(service.config.upload_timeout, self._connections),
             interface="asgi3",
             ws="none",
             lifespan="off",
@@ -46,10 +53,21 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._listener = listener
+        self._listener, self._shared = listener, shared
 
     async def serve_clients(self) -> None:
-        await self.serve([self._listener])
+        await self.serve([] if self._shared else [self._listener])
+
+    async def main_loop(self) -> None:
+        if not self._shared:
+            return await super().main_loop()
+        connection: Any = self.config.http_protocol_class
+        protocol = partial(connection, self.config, self.server_state, {})
+        async with asyncio.TaskGroup() as group:
+            accepting = group.create_task(accept_evenly(self._listener, protocol, self._connections))
+            await super().main_loop()
+            accepting.cancel()
+        return None
 
     def has_clients(self) -> bool:
         return bool(self.server_state.connections)
@@ -58,7 +76,7 @@ class HttpServer(uvicorn.Server):
         return nullcontext()
 
 
-def _connection_class(timeout: float) -> type[asyncio.Protocol]:
+def _connection_class(timeout: float, count: Count) -> type[asyncio.Protocol]:
     """A client may take `timeout` seconds over its headers, and pause as long while it reads an answer."""
     idle: dict[HttpToolsProtocol, None] = {}  # with no request running, the oldest first
 
@@ -72,6 +90,7 @@ def _connection_class(timeout: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
+            count.add(1)
             self._unanswered: list[RequestResponseCycle] = []
             # Proxies and browsers open connections ahead of need.
             self._close_after(self.timeout_keep_alive)
@@ -83,6 +102,7 @@ def _connection_class(timeout: float) -> type[asyncio.Protocol]:
                 oldest.transport.close()
 
         def connection_lost(self, exc: Exception | None) -> None:
+            count.add(-1)
             idle.pop(self, None)
             self._close_after(None)
             if self._watch:
