@@ -123,11 +123,11 @@ async def flood(
 
 
 async def watch_memory(server: psutil.Process, seconds: float) -> list[float]:
-    """The median resident MiB of each fifth of the run."""
+    """The median resident MiB of each fifth of the run, over the server and its workers."""
     samples = []
     for _ in range(100):
         await asyncio.sleep(seconds / 100)
-        samples.append(server.memory_info().rss / 2**20)
+        samples.append(sum(one.memory_info().rss for one in [server, *server.children()]) / 2**20)
     return [round(statistics.median(samples[start : start + 20]), 1) for start in range(0, 100, 20)]
 
 

@@ -72,10 +72,10 @@ class Server:
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
 
-    def begin(self, body, path="/predict", headers=None):
+    def begin(self, body, path="/predict", headers=None, method="POST"):
         """Send a request, and leave its answer to be read."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        connection.request("POST", path, body, headers or {})
+        connection.request(method, path, body, headers or {})
         return connection
 
     @contextmanager

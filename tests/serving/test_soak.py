@@ -14,13 +14,19 @@ GOOD = {"outcomes": {"200": 5, "400": 1, "429": 50}, "memory_mib": [90, 100, 101
 
 
 @pytest.mark.slow
-def test_a_short_soak(tmp_path):
+@pytest.mark.parametrize("workers", ["1", "3"])
+def test_a_short_soak(tmp_path, workers):
     # Scaling each picture up keeps the capacity so low that ten times as much is easy to send.
     recipe = replace(folders.RECIPE, resize=(1500, 1500), interpolation="lanczos")
     folder = folders.classifier(tmp_path, recipe=recipe)
     result = subprocess.run(
         [sys.executable, REPOSITORY / "scripts" / "soak.py", folder, "--seconds=6"],
-        env={**os.environ, "TORCHCRATE_THREADS": "1", "TORCHCRATE_MAX_QUEUE": "32"},
+        env={
+            **os.environ,
+            "TORCHCRATE_THREADS": "1",
+            "TORCHCRATE_MAX_QUEUE": "32",
+            "TORCHCRATE_WORKERS": workers,
+        },
         capture_output=True,
         text=True,
     )

@@ -87,7 +87,7 @@ class WithTf32(Tunable):
 def test_the_kernels_that_serve_are_checked_too(model, opened, caplog, faulty, kept):
     on_gpu = WithTf32(**vars(model) | {"device": "cuda", "faulty": faulty})
     with caplog.at_level(logging.WARNING):
-        assert startup.prove(on_gpu, opened, [1, 2], ["default", "opt-in"]).speed_ups == kept
+        assert startup.prove(on_gpu, opened, [1, 2], ["first", "opt-in", "last"]).speed_ups == kept
     assert any("TF32" in record.fields["reason"] for record in caplog.records)
 
 

@@ -118,8 +118,8 @@ def test_work_for_a_client_that_left_is_dropped(server):
         server.wait_until_queued(2)
         leaving.close()
         server.wait_until_queued(1)
-        for one in [begin_on(server, worker, b"", "/metrics") for worker in workers_of(server)]:
-            one.getresponse().read()
+        for worker in workers_of(server):  # a scrape's message follows the one that cancels
+            begin_on(server, worker, None, "/metrics", method="GET").getresponse().read()
     assert finish(first)[0] == 200 and server.metric("torchcrate_batch_size_sum") == before + 1
 
 
