@@ -101,7 +101,7 @@ def _check_containers(spec: Object, server: Object, kind: str) -> None:
             raise InputError(
                 f"KUBE_PATCH matches nothing: the pod has no container {container['name']}.", remedy
             )
-    patched = next(iter(spec["containers"]), {})
+    patched: Object = next(iter(spec["containers"]), {})
     if any(patched.get(key) != server[key] for key in ("name", "image")):
         raise InputError("KUBE_PATCH replaces the server's container or its image.", remedy)
     was, now = ({item["name"]: item for item in each.get("env", [])} for each in (server, patched))

@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
 
 # Kubernetes' tools leave `=` and `<<` unquoted, and PyYAML gives them meanings of their own.
 for _tag in ("value", "merge"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def from_yaml(text: str) -> list[Object]:

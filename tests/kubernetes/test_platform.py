@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.kubernetes import images
 from tests.kubernetes.namespace import eventually
 from tests.support import REPOSITORY
 
@@ -78,14 +79,14 @@ def test_variables_grpc_and_patches_come_and_go(namespace, client, tiny):
     assert (namespace.objects(), added(namespace)) == ([], ["serviceaccount/default"])
 
 
-def test_what_a_patch_cannot_add_is_refused_before_the_build(namespace):
-    namespace.kubectl("create", "serviceaccount", "resnet50")
+def test_what_a_patch_cannot_add_is_refused_before_the_build(namespace, registry):
+    namespace.kubectl("create", "serviceaccount", "tiny")
     for document, problem in [
-        ("apiVersion: v1, kind: ServiceAccount", "did not make serviceaccount/resnet50"),
+        ("apiVersion: v1, kind: ServiceAccount", "did not make serviceaccount/tiny"),
         ("apiVersion: absent.example.com/v1, kind: Monitor", "has no such kind"),
         ("apiVersion: scheduling.k8s.io/v1, kind: PriorityClass", "belongs to the whole cluster"),
     ]:
-        (file := namespace.folder / "patch.yaml").write_text(f"{{{document}, metadata: {{name: resnet50}}}}")
-        settings = ["--model", "resnet50", "--registry", "127.0.0.1:1/unused", "--kube-patch", file]
+        (file := namespace.folder / "patch.yaml").write_text(f"{{{document}, metadata: {{name: tiny}}}}")
+        settings = [*images.TINY, "--registry", registry, "--kube-patch", file]
         assert problem in namespace.torchcrate("deploy", *settings, status=2).stderr
         assert list(namespace.folder.iterdir()) == [file]
