@@ -137,7 +137,13 @@ def runtime_layers(
     return chosen, layer_contents.write_layers(folder, chosen, runtime, needs, stage)
 
 
-def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> Built:
+def build(
+    engine: Engine,
+    folder: ModelFolder,
+    settings: ImageSettings,
+    lock: Lock | None,
+    before_load: Callable[[Content], None] | None = None,
+) -> Built:
     engine, settings = engine.targeting(settings.platform), under_lock(folder, settings, lock)
     pinned = lock.base(settings.base) if lock else None
     choice = selection.choose(engine, settings.base, pinned, settings.refresh)
@@ -146,8 +152,13 @@ def build(engine: Engine, folder: ModelFolder, settings: ImageSettings, lock: Lo
     chosen, layers = runtime_layers(folder, settings, lock, (engine, stage))
     if below := _base_for_direct_path(engine, rendered, stage, settings):
         content = final_stage.assemble(rendered.plan, below, layers)
-        image_id = _cached_image(engine, content.config, lambda: final_stage.load(engine, content, stage.id))
-        return Built(image_id, stage, chosen, content)
+
+        def load() -> str:
+            if before_load:
+                before_load(content)
+            return final_stage.load(engine, content, stage.id)
+
+        return Built(_cached_image(engine, content.config, load), stage, chosen, content)
 
     def build_all() -> str:
         size = sum(layer.size for layer in layers)

@@ -42,6 +42,10 @@ class Registry:
         self.cancelled = Event()
         self.uploads = UploadTurns()
 
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise RegistryError("The push was cancelled.")
+
     def ping(self) -> None:
         def attempt() -> httpx.Response:
             try:

@@ -116,6 +116,11 @@ def explain(
             f"the layer is too large for {host}, or for a proxy before it",
             "Raise the limit (in nginx, client_max_body_size), or send smaller requests: UPLOAD_CHUNK_MB=50.",
         )
+    if status == 411:
+        return (
+            f"{host}, or a proxy before it, takes no request of unknown length",
+            "Set UPLOAD_CHUNK_MB=50, or 10000 where the registry takes no chunks.",
+        )
     if status == 507 or says("quota|no space left"):
         return f"{host} has no room for it", "Free some storage in the registry, or raise the quota."
     if says("name.unknown|(repository|project|namespace).*(does not exist|not found|not known)"):

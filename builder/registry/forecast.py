@@ -1,16 +1,11 @@
 """The digest that an image will have in a repository, worked out without asking the registry."""
 
-import os
 from functools import partial
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
-from threading import Event
-
-import isal
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.image.types import Content, Layer
-from torchcrate.builder.registry import blobs, oci, siblings
+from torchcrate.builder.registry import compression, oci, siblings
 from torchcrate.builder.registry.oci import Blob
 
 
@@ -56,12 +51,5 @@ def _key(name: str, content: Content) -> str:
 
 
 def _blob_of(host: str, layer: Layer) -> Blob:
-    if copy := siblings.remembered(host, layer.diff_id):
-        return copy.blob
-    key = cache.key_of(layer.diff_id, isal.__version__)
-    if known := cache.recall("compressed-layers", key):
-        return Blob(*known)
-    with Path(os.devnull).open("wb") as nowhere:
-        blob = blobs.compress(layer.path, nowhere, Event())
-    cache.remember("compressed-layers", key, [blob.digest, blob.size])
-    return blob
+    copy = siblings.remembered(host, layer.diff_id)
+    return copy.blob if copy else compression.blob_of(layer)

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.export.types import default_tag
 from torchcrate.builder.image.types import Content, Image
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.registry import engine_push, forecast, oci, referrers, sbom, verification_report
 from torchcrate.builder.registry.client import Repository
 from torchcrate.builder.registry.failures import RegistryError
+from torchcrate.builder.registry.head_start import HeadStart, content_tag
 from torchcrate.builder.registry.oci import Manifest
 from torchcrate.builder.registry.referrers import Attachment
 from torchcrate.builder.registry.signing import Signer
-from torchcrate.builder.registry.upload import Transfer, upload
+from torchcrate.builder.registry.upload import Transfer
 
 
 @dataclass(frozen=True)
@@ -29,25 +29,24 @@ def by_digest(image: Image, digest: str) -> Reference:
     return replace(image.reference, tag=None, digest=digest)
 
 
-def content_tag(image: Image) -> str:
-    """The variant, and the start of the image's ID."""
-    image_id = oci.digest_of(image.content.config) if image.content else image.id
-    return f"{default_tag(image.export.folder.info)}-{image_id.removeprefix('sha256:')[:12]}"
-
-
 def direct_content(image: Image, push_with: str) -> Content | None:
     """The layers to upload, or None where the engine does the uploading."""
     return None if push_with == "engine" else image.content
 
 
-def publish(image: Image, repository: Repository, signer: Signer | None = None) -> Pushed:
+def publish(
+    image: Image, repository: Repository, signer: Signer | None = None, head_start: HeadStart | None = None
+) -> Pushed:
     if not image.smoke.passed:
         raise StepError(f"{image.reference} failed its smoke test: {image.smoke.reason}", "It is not pushed.")
     settings = repository.registry.settings
-    lasting_tag = content_tag(image)
+    lasting_tag = content_tag(
+        image.export, oci.digest_of(image.content.config) if image.content else image.id
+    )
     tag = image.reference.tag or lasting_tag
     if content := direct_content(image, settings.push_with):
-        manifest, transfer = upload(repository, content, lasting_tag, [tag])
+        upload = (head_start or HeadStart(repository)).upload(image.export, image.reference, content)
+        manifest, transfer = upload.finish()
     else:
         manifest, transfer = engine_push.push(repository, image, lasting_tag), None
     forecast.settle(repository.name, image.id, image.content, manifest.digest)

@@ -1,6 +1,8 @@
 """From settings to a tagged image: export, build, smoke test, tag. Each skips what is cached."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torchcrate.builder import progress
@@ -13,7 +15,7 @@ from torchcrate.builder.image.engine import containers, records
 from torchcrate.builder.image.engine.docker_api import connect, connect_if_running, labels_of
 from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.image.metadata import ModelFacts
-from torchcrate.builder.image.types import Image, SmokeResult
+from torchcrate.builder.image.types import Content, Image, SmokeResult
 from torchcrate.builder.image.wheels import requirements
 from torchcrate.builder.image.wheels.cuda import image_build
 from torchcrate.builder.reference import Reference, parse_given, repository_name
@@ -21,6 +23,9 @@ from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import report
 from torchcrate.builder.workflows.export import inputs_of, publish_export, verified_export
 from torchcrate.serving import runtimes
+
+# Told of an image whose layers are ready, before the engine loads it and the smoke test runs.
+BeforeLoad = Callable[[Export, Reference, Content], None]
 
 
 def image_reference(settings: Settings, exported: Export) -> Reference:
@@ -40,7 +45,9 @@ def check_image_settings(settings: Settings) -> None:
         raise InputError("REQUIRE_GPU has no use with DEVICE=cpu.", "Leave out one of the two.")
 
 
-def make_image(settings: Settings, exported: Export | None = None) -> Image:
+def make_image(
+    settings: Settings, exported: Export | None = None, before_load: BeforeLoad | None = None
+) -> Image:
     """The tag and OUT_DIR change only once the smoke test has passed."""
     check_image_settings(settings)
     # Bad input is named before a missing engine.
@@ -51,11 +58,12 @@ def make_image(settings: Settings, exported: Export | None = None) -> Image:
     device = exported.folder.info.device
     if settings.image.require_gpu:
         smoke.refuse_without_gpu(engine, device)
+    reference, lock = image_reference(settings, exported), Lock.read(settings.output.lock_file)
+    on_content = partial(before_load, exported, reference) if before_load else None
     with requirements.blamed(settings.model.requirements):
-        built = build.build(engine, exported.folder, settings.image, Lock.read(settings.output.lock_file))
+        built = build.build(engine, exported.folder, settings.image, lock, on_content)
     verdict = smoke.smoke_test(engine, built.id, device, reuse=True)
     verdict = smoke.require_gpu(verdict) if settings.image.require_gpu else verdict
-    reference = image_reference(settings, exported)
     if not verdict.passed:
         raise StepError(
             f"The smoke test failed: {verdict.reason}",

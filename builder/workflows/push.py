@@ -11,13 +11,14 @@ from torchcrate.builder.reference import Reference, parse_given, repository_name
 from torchcrate.builder.registry import client, forecast
 from torchcrate.builder.registry.client import Repository
 from torchcrate.builder.registry.credentials import canonical_host
+from torchcrate.builder.registry.head_start import HeadStart
 from torchcrate.builder.registry.publish import Pushed, by_digest, direct_content, publish
 from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.sources.naming import model_name
 from torchcrate.builder.workflows import replace_guard
 from torchcrate.builder.workflows.export import inputs_of, verified_export
-from torchcrate.builder.workflows.image import check_image_settings, image_reference, make_image
+from torchcrate.builder.workflows.image import BeforeLoad, check_image_settings, image_reference, make_image
 
 
 def push_image(settings: Settings, exported: Export | None = None) -> Pushed:
@@ -31,7 +32,8 @@ def push_image(settings: Settings, exported: Export | None = None) -> Pushed:
         )
     with client.connect(target, settings.push, writing=True) as repository:
         _check_access(repository)
-        pushed = publish(image_to_ship(settings, exported), repository, signer)
+        head_start = HeadStart(repository)
+        pushed = publish(image_to_ship(settings, exported, head_start.begin), repository, signer, head_start)
     cache.remember("pushed-repositories", cache.key_of(repository.name), True)
     return pushed
 
@@ -63,13 +65,15 @@ def save_image(settings: Settings, archive: Path, is_folder: bool) -> tuple[Imag
     return image, archive
 
 
-def image_to_ship(settings: Settings, exported: Export | None = None) -> Image:
+def image_to_ship(
+    settings: Settings, exported: Export | None = None, before_load: BeforeLoad | None = None
+) -> Image:
     """The verified image, unless building it would replace one of other weights."""
     check_image_settings(settings)
     exported = exported or verified_export(settings)
     if not settings.push.replace:
         replace_guard.refuse_other_model(image_reference(settings, exported), exported)
-    return make_image(settings, exported)
+    return make_image(settings, exported, before_load)
 
 
 def registry_of(settings: Settings) -> str:

@@ -12,7 +12,6 @@ import pytest
 from tests.registry.images import assert_reads_back, send, small_image
 from tests.registry.proxy import DROP, Answer, Server, refusal
 from tests.support import REPOSITORY, free_port
-from torchcrate.builder import cache
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.registry import failures
 from torchcrate.builder.registry.failures import TransientError
@@ -60,7 +59,7 @@ def test_a_lost_reply_does_not_send_anything_twice(proxy, image, tmp_path):
     pushed = send(image)
 
     puts = [
-        (request.path.partition("/uploads/")[0], request.body)
+        (request.path.partition("/uploads/")[0], *request.query.get("digest", []))
         for request in proxy.writes
         if request.method == "PUT"
     ]
@@ -117,7 +116,6 @@ def test_ctrl_c_does_not_wait_for_a_stalled_upload(proxy, image, tmp_path):
         released.set()
 
     assert not any(request.writes_manifest for request in proxy.requests)
-    assert [file for file in cache.folder("uploads").iterdir() if file.name != cache.TAG] == []
     assert_reads_back(send(image), tmp_path)
 
 
@@ -161,6 +159,7 @@ def test_a_long_rate_limit_is_reported(as_date, proxy, image):
             Answer(413, b"<h1>Request Entity Too Large</h1>"),
             r"layer \w+ \(\d+ kB\).*too large.*UPLOAD_CHUNK_MB",
         ),
+        ("layer", Answer(411), "no request of unknown length.*UPLOAD_CHUNK_MB"),
         ("layer", refusal(403, "DENIED", "quota exceeded"), "no room.*quota"),
         ("start", Answer(202, headers={"Location": "http://127.0.0.1:99999/"}), "without a usable Location"),
         ("greeting", Answer(404), "not an image registry"),

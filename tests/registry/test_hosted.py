@@ -94,7 +94,7 @@ def test_a_denied_push_to_artifactory_is_reported(image, proxy):
 
 @pytest.mark.usefixtures("artifactory")
 def test_the_access_check_on_artifactory_tells_missing_from_denied(image, proxy, team, monkeypatch):
-    def build(settings, exported):
+    def build(*arguments):
         builds.append(image)
         return image
 
@@ -199,4 +199,4 @@ def test_uploads_that_were_cut_off_take_turns(cut_off, image, proxy, tmp_path):
     assert not line.first_tries.broken, "the first tries run in parallel"
     # An upload that is started before its turn would spend its ten minutes waiting.
     steps = [request.method for request in proxy.writes if "/blobs/" in request.path]
-    assert steps[8:16] == ["POST", "PUT"] * 4
+    assert steps[10:22] == ["POST", "PATCH", "PUT"] * 4

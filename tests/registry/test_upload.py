@@ -1,11 +1,9 @@
 import gzip
-import io
 import json
 import random
 import tracemalloc
 import zlib
 from dataclasses import replace
-from threading import Event
 
 import pytest
 
@@ -13,7 +11,7 @@ from tests.registry.images import assert_reads_back, raw_manifest, send, small_i
 from tests.registry.proxy import Answer, refusal
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.image.types import SmokeResult
-from torchcrate.builder.registry import blobs, forecast, oci
+from torchcrate.builder.registry import compression, forecast, oci
 from torchcrate.builder.registry.upload import Transfer
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -25,7 +23,7 @@ def counts(pushed):
 
 def compress_differently(monkeypatch):
     """As another processor may."""
-    monkeypatch.setattr(blobs, "_LEVEL", 0)
+    monkeypatch.setattr(compression, "_LEVEL", 0)
 
 
 def hide_catalog(proxy):
@@ -221,10 +219,9 @@ def test_gzip_does_not_depend_on_where_the_compressor_lies_in_memory(tmp_path):
         outputs[path] = set()
     ballast = []
     for _ in range(30):
-        ballast += [blobs.isal_zlib.compressobj(1), bytes(chance.randrange(99_999))]
+        ballast += [compression.isal_zlib.compressobj(1), bytes(chance.randrange(99_999))]
         for path, seen in outputs.items():
-            blobs.compress(path, target := io.BytesIO(), Event())
-            seen.add(target.getvalue())
+            seen.add(b"".join(compression.Gzip(path)))
 
     for path, seen in outputs.items():
         [compressed] = seen

@@ -23,6 +23,7 @@ TORCH_PACKAGES = ("torch", "torchvision")
 # What torch asks for and runs a saved model without, unless the model folder says otherwise.
 OPTIONAL = ("triton", "setuptools", "sympy", "networkx", "jinja2", "fsspec")
 _TORCH_DOWNLOAD_BYTES = 3_200_000_000
+_PARALLEL_DOWNLOADS = 4
 
 
 @dataclass(frozen=True)
@@ -169,20 +170,19 @@ def _download(wanted: Sequence[Offer], needs: Needs) -> None:
         *(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--no-input", f"--dest={staging}"),
         f"--python-version={needs.target.python}",
         *(f"--platform={tag}" for tag in needs.target.platform_tags),
-        *(offer.url for offer in wanted),
     ]
     _, for_uv = needs.indexes.for_uv()
     # The addresses of wheels carry no password; pip takes it from the index that they lie under.
     indexes = " ".join(for_uv.get(name, "") for name in ("UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL"))
-    try:
-        with progress.step(f"Downloading {len(wanted)} wheels"):
-            process.run(
-                command,
-                env={"PIP_EXTRA_INDEX_URL": indexes} if indexes.strip() else None,
-                problem="Cannot download the image's wheels",
-                remedy="Check the network and run the command again.",
-            )
-        for offer in wanted:
+
+    def download(share: Sequence[Offer]) -> None:
+        process.run(
+            [*command, *(offer.url for offer in share)],
+            env={"PIP_EXTRA_INDEX_URL": indexes} if indexes.strip() else None,
+            problem="Cannot download the image's wheels",
+            remedy="Check the network and run the command again.",
+        )
+        for offer in share:
             if offer.sha256 not in (None, found := cache.file_sha256(staging / offer.file)):
                 raise StepError(
                     f"{offer.file} has SHA-256 {found}, and {offer.sha256} was expected.",
@@ -190,5 +190,12 @@ def _download(wanted: Sequence[Offer], needs: Needs) -> None:
                 )
             path_of(offer).parent.mkdir(exist_ok=True)
             (staging / offer.file).replace(path_of(offer))
+            cache.remember_sha256(path_of(offer), found)
+
+    # One pip fetches one file at a time.
+    shares = filter(None, (wanted[start::_PARALLEL_DOWNLOADS] for start in range(_PARALLEL_DOWNLOADS)))
+    try:
+        with progress.step(f"Downloading {len(wanted)} wheels"):
+            progress.in_parallel((partial(download, share) for share in shares), _PARALLEL_DOWNLOADS)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
