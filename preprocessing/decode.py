@@ -7,24 +7,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from torchcrate.preprocessing import colour, depth, formats, metadata
 from torchcrate.preprocessing.errors import LimitError, PictureError
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
+from torchcrate.preprocessing.turns import Turn, turn_of, turned
 
 # Pillow warns of damaged metadata and of large pictures. Both are dealt with here.
 warnings.filterwarnings("ignore", module=r"PIL\.")
-
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def decode(
@@ -38,14 +29,21 @@ def decode(
 
     `white_level` is the stored value that is white, if the picture is deeper than 8 bits.
     """
-    return _decode(data, limits, announce, white_level)[0]
+    return turned(*as_stored(data, limits, announce, white_level))
+
+
+def as_stored(
+    data: bytes, limits: Limits, announce: Callable[[int, int], object] | None, white_level: float | None
+) -> tuple[Image.Image, Turn]:
+    """As `decode`, but with the turn still to be made."""
+    return _decode(data, limits, announce, white_level)[:2]
 
 
 def range_warning(
     data: bytes, white_level: float | None = None, limits: Limits = DEFAULT_LIMITS
 ) -> str | None:
     """A sentence, if the picture is deeper than 8 bits and spans at most a quarter of black to white."""
-    picture, is_deep = _decode(data, limits, None, white_level)
+    picture, _, is_deep = _decode(data, limits, None, white_level)
     if not is_deep:
         return None
     used = [index % 256 for index, count in enumerate(picture.histogram()) if count]
@@ -60,8 +58,8 @@ def range_warning(
 
 def _decode(
     data: bytes, limits: Limits, announce: Callable[[int, int], object] | None, white_level: float | None
-) -> tuple[Image.Image, bool]:
-    """The picture, and whether its file is deeper than 8 bits."""
+) -> tuple[Image.Image, Turn, bool]:
+    """The picture, its turn, and whether its file is deeper than 8 bits."""
     reason = ""
     for candidate in itertools.chain([data], metadata.stripped(data)):
         try:
@@ -76,12 +74,11 @@ def _decode(
                 deep_colour = white is not None and not picture.mode.startswith(("I", "F"))
                 low_bytes = depth.low_bytes(_open(candidate, limits)) if deep_colour else None
                 picture.load()
-                turn = _turn(picture)
+                turn = turn_of(picture)
                 # Rebinding frees each stage's pixels as soon as the next exists.
                 if white is not None and low_bytes is not None:
                     picture, low_bytes = depth.levelled(picture, low_bytes, white), None
-                picture = colour.to_rgb(picture, white)
-                return picture if turn is None else picture.transpose(turn), is_deep
+                return colour.to_rgb(picture, white), turn, is_deep
         except _Unreadable as error:
             reason = reason or str(error)
     if reason and formats.is_listed(data):
@@ -118,10 +115,3 @@ def _open(data: bytes, limits: Limits) -> ImageFile.ImageFile:
     # In one piece: after each, the decoder would queue for the interpreter's lock.
     picture.decodermaxblock = len(data)
     return picture
-
-
-def _turn(picture: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged EXIF says nothing about the pixels
-        return None

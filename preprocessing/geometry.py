@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torchcrate.preprocessing.recipe import Placement, Recipe
 
+Box = tuple[int, int, int, int]  # as in Pillow: left, top, right and bottom
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -18,6 +20,11 @@ class Layout:
     def placement(self) -> Placement:
         scale = (self.scaled[0] / self.picture[0], self.scaled[1] / self.picture[1])
         return Placement(self.picture, scale, (float(self.offset[0]), float(self.offset[1])))
+
+    def visible(self, size: tuple[int, int]) -> Box:
+        """The part of the scaled picture that lies in an input of this size."""
+        (top, left), (height, width) = self.offset, self.scaled
+        return max(-left, 0), max(-top, 0), min(size[1] - left, width), min(size[0] - top, height)
 
 
 def lay_out(picture: tuple[int, int], recipe: Recipe) -> Layout:

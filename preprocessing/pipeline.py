@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from torchcrate.preprocessing.decode import decode
+from torchcrate.preprocessing.decode import as_stored
 from torchcrate.preprocessing.errors import LimitError
 from torchcrate.preprocessing.geometry import Layout, lay_out
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.preprocessing.recipe import Placement, Recipe
 from torchcrate.preprocessing.resize import resized
+from torchcrate.preprocessing.turns import Turn, turned, turned_size
 
 # Pillow holds 4 bytes per pixel. The costliest decoders (WebP, AVIF) hold four copies and their own planes.
 DECODE_BYTES_PER_PIXEL = 20
@@ -34,26 +35,35 @@ def prepare(
     reserve: Callable[[int], object] | None = None,
     *,
     exact: bool = False,
+    simd: bool = False,
+    normalise: bool = True,
 ) -> Prepared:
     """Give the recipe's input for the upright picture, or raise `PictureError`.
 
     `reserve` is told the most bytes of memory that the work can take, before it takes them. It may wait.
     `exact` gives the same bits on every machine, which a stored proof needs, even for a large picture.
+    Without it, `simd` resizes a small picture as a large one is resized.
     """
-    return from_picture(upright(data, recipe, limits, reserve), recipe, exact=exact)
+    picture, turn = _stored(data, recipe, limits, reserve)
+    return from_picture(picture, recipe, exact=exact, simd=simd, normalise=normalise, turn=turn)
 
 
 def upright(
     data: bytes, recipe: Recipe, limits: Limits, reserve: Callable[[int], object] | None = None
 ) -> Image.Image:
     """The first half of `prepare`. It reserves the memory of both."""
+    return turned(*_stored(data, recipe, limits, reserve))
 
+
+def _stored(
+    data: bytes, recipe: Recipe, limits: Limits, reserve: Callable[[int], object] | None
+) -> tuple[Image.Image, Turn]:
     def announce(width: int, height: int) -> None:
         fitting = fitting_bytes(width, height, recipe, limits)
         if reserve:
             reserve(max(DECODE_BYTES_PER_PIXEL * width * height, fitting))
 
-    return decode(data, limits, announce, white_level=recipe.white_level)
+    return as_stored(data, limits, announce, recipe.white_level)
 
 
 def fitting_bytes(width: int, height: int, recipe: Recipe, limits: Limits) -> int:
@@ -66,13 +76,21 @@ def fitting_bytes(width: int, height: int, recipe: Recipe, limits: Limits) -> in
 
 
 def from_picture(
-    picture: Image.Image, recipe: Recipe, *, exact: bool = False, normalise: bool = True
+    picture: Image.Image,
+    recipe: Recipe,
+    *,
+    exact: bool = False,
+    simd: bool = False,
+    normalise: bool = True,
+    turn: Turn = None,
 ) -> Prepared:
     """The second half of `prepare`, for an RGB picture. Padding with zeros needs `normalise`, and gets it."""
     if recipe.channels == "grey":
         picture = picture.convert("L")
-    layout = lay_out((picture.height, picture.width), recipe)
-    pixels = np.atleast_3d(np.asarray(_fitted(picture, layout, recipe, exact)))
+    layout = lay_out(turned_size(picture.size, turn)[::-1], recipe)
+    size, box = layout.scaled[::-1], layout.visible(recipe.size)
+    part = resized(picture, size, recipe.interpolation, exact, recipe.resizer, simd=simd, box=box, turn=turn)
+    pixels = np.atleast_3d(np.asarray(_padded(part, layout, recipe)))
     if not normalise and recipe.pad_color is not None:
         return Prepared(pixels, layout.placement)
     array = normalised(pixels, recipe)
@@ -88,11 +106,12 @@ def _fitting_bytes(layout: Layout, recipe: Recipe) -> int:
     return 12 * stages + 20 * math.prod(recipe.size)
 
 
-def _fitted(picture: Image.Image, layout: Layout, recipe: Recipe, exact: bool) -> Image.Image:
-    scaled = resized(picture, layout.scaled[::-1], recipe.interpolation, exact, recipe.resizer)
+def _padded(part: Image.Image, layout: Layout, recipe: Recipe) -> Image.Image:
+    if part.size == recipe.size[::-1]:
+        return part
     fill = recipe.pad_color if recipe.fit in ("pad", "letterbox") else (0, 0, 0)
     canvas = Image.new("RGB", recipe.size[::-1], fill or 0)
-    canvas.paste(scaled, layout.offset[::-1])
+    canvas.paste(part, (max(layout.offset[1], 0), max(layout.offset[0], 0)))
     return canvas.convert("L") if recipe.channels == "grey" else canvas
 
 

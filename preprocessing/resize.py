@@ -1,36 +1,60 @@
 """Resizing: as the library that was used in training does it. Sizes are (width, height)."""
 
+import math
+
 import numpy as np
 from PIL import Image
 
-from torchcrate.preprocessing import tensor_resize
-from torchcrate.preprocessing.recipe import Interpolation, Resizer
+from torchcrate.preprocessing import simd_resize, tensor_resize
+from torchcrate.preprocessing.geometry import Box
+from torchcrate.preprocessing.recipe import Interpolation, Recipe, Resizer
+from torchcrate.preprocessing.turns import Turn, turned, turned_size
 
-try:
-    import cykooz_resizer as simd
-except ImportError:  # it has no wheel for Arm Linux
-    simd = None
-
-# SIMD's weights have fewer bits, which moves about one pixel in a thousand by one level. On smaller pictures
-# it moves more of them, enough to shift a score by 0.01, and saves little.
+# From here on SIMD needs no asking. On smaller pictures it moves more values, and can shift a score by 0.01.
 _LARGE_PIXELS = 2_000_000
-_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+
+
+def can_speed_up(recipe: Recipe) -> bool:
+    """Whether `simd` changes anything. The other resizers use SIMD anyway."""
+    return recipe.resizer == "pillow" and simd_resize.has_filter(recipe.interpolation)
 
 
 def resized(
-    picture: Image.Image, size: tuple[int, int], kind: Interpolation, exact: bool, resizer: Resizer = "pillow"
+    picture: Image.Image,
+    size: tuple[int, int],
+    kind: Interpolation,
+    exact: bool,
+    resizer: Resizer = "pillow",
+    *,
+    simd: bool = False,
+    box: Box | None = None,
+    turn: Turn = None,
 ) -> Image.Image:
-    """No `draft` and no `reducing_gap`: they change a model's scores."""
+    """Turn the picture, resize it and cut out `box`. `simd` asks for SIMD at any size; `exact` forbids it.
+
+    No `draft` and no `reducing_gap`: they change a model's scores.
+    """
+    box = box or (0, 0, *size)
+    has_simd = not exact and simd_resize.has_filter(kind)
+    wants_simd = resizer == "pillow" and (simd or math.prod(picture.size) >= _LARGE_PIXELS)
+    if has_simd and wants_simd and _is_horizontal_first(turned_size(picture.size, turn), size):
+        return simd_resize.part(picture, size, kind, box, turn)
+    picture = turned(picture, turn)
     if resizer == "opencv":
-        return _by_opencv(picture, size, kind)
-    if resizer == "torchvision":
+        picture = _by_opencv(picture, size, kind)
+    elif resizer == "torchvision":
         # torchvision and the SIMD library both took their arithmetic from Pillow-SIMD.
-        if exact or simd is None or kind not in _FILTERS:
-            return tensor_resize.resized(picture, size, kind)
-        return _by_simd(picture, size, kind)
-    if exact or simd is None or kind not in _FILTERS or not _suits_simd(picture, size):
-        return picture.resize(size, Image.Resampling[kind.upper()])
-    return _by_simd(picture, size, kind)
+        picture = (simd_resize.resized if has_simd else tensor_resize.resized)(picture, size, kind)
+    else:
+        # All of it: Pillow's own `box` is rounded to 32 bits, which changes pixels.
+        picture = picture.resize(size, Image.Resampling[kind.upper()])
+    return picture if box == (0, 0, *size) else picture.crop(box)
+
+
+def _is_horizontal_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
+    """The order of the passes changes a fifth of the values. For a tall picture, Pillow's versions differ."""
+    lost_width, lost_height = old[0] - new[0], old[1] - new[1]
+    return lost_height <= max(2 * lost_width, 0) and old[1] <= 100 * old[0]
 
 
 def _by_opencv(picture: Image.Image, size: tuple[int, int], kind: Interpolation) -> Image.Image:
@@ -43,18 +67,3 @@ def _by_opencv(picture: Image.Image, size: tuple[int, int], kind: Interpolation)
         "lanczos": cv2.INTER_LANCZOS4,
     }
     return Image.fromarray(cv2.resize(np.asarray(picture), size, interpolation=filters[kind]))
-
-
-def _by_simd(picture: Image.Image, size: tuple[int, int], kind: Interpolation) -> Image.Image:
-    options = simd.ResizeOptions(simd.ResizeAlg.convolution(getattr(simd.FilterType, _FILTERS[kind])))
-    # Pillow rounds after its horizontal pass. Alone, this library would do the vertical one first.
-    for step in ((size[0], picture.height), size):
-        source, picture = picture, Image.new(picture.mode, step)
-        simd.Resizer().resize_pil(source, picture, options)
-    return picture
-
-
-def _suits_simd(picture: Image.Image, size: tuple[int, int]) -> bool:
-    # Which pass rounds first changes a fifth of the values, and for a tall picture Pillow's versions differ.
-    is_tall = picture.height - size[1] > 2 * (picture.width - size[0]) or picture.height > 100 * picture.width
-    return picture.width * picture.height >= _LARGE_PIXELS and not is_tall

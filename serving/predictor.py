@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from torchcrate.preprocessing import pipeline
+from torchcrate.preprocessing import pipeline, pool
 from torchcrate.preprocessing.decode import decode
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.preprocessing.pipeline import Prepared
@@ -29,6 +29,7 @@ from torchcrate.serving.tasks.schema import Schema
 
 Result = Any  # what a client receives: the task's answer, or the JSON value that a hook made of it
 Timer = Callable[[str], AbstractContextManager[object]]  # entered around a hook, with its name
+SIMD_RESIZE = "simd-resize"  # the speed-up that resizes pictures of every size in SIMD
 _DEFAULTS = Options()
 
 
@@ -53,7 +54,7 @@ class Predictor:
         self._limits, self._path = limits, path
         self._hook_names = info.hooks.functions if info.hooks else ()
         self.reshapes = "postprocess" in self._hook_names  # then a result need not follow the task's schema
-        self._normalises = True
+        self._normalises, self._simd = True, False
 
     @classmethod
     def of(cls, folder: ModelFolder, limits: Limits = DEFAULT_LIMITS) -> Self:
@@ -65,8 +66,9 @@ class Predictor:
         return hooks.load(self._path, self.info.hooks)
 
     def use(self, speed_ups: Sequence[str]) -> None:
-        """Prepare pictures for a model that has passed the start-up check with these."""
-        self._normalises = DEVICE_NORMALISE not in speed_ups
+        """Get ready for many pictures, for a model that has passed the start-up check with these."""
+        self._normalises, self._simd = DEVICE_NORMALISE not in speed_ups, SIMD_RESIZE in speed_ups
+        pool.reuse_memory()
 
     def preprocess(
         self,
@@ -78,15 +80,15 @@ class Predictor:
     ) -> Prepared:
         """The model's input. Raises PictureError or HookError; see `prepare` for the options."""
         recipe = self.info.recipe
-        fit = partial(pipeline.from_picture, recipe=recipe, exact=exact, normalise=self._normalises)
+        how: dict[str, Any] = {"exact": exact, "simd": self._simd, "normalise": self._normalises}
         if not self._hook_names:
-            return fit(pipeline.upright(picture, recipe, self._limits, reserve))
+            return pipeline.prepare(picture, recipe, self._limits, reserve, **how)
         upright = pipeline.upright(picture, recipe, self._limits, reserve)
         size, seen = (upright.height, upright.width), self._seen(upright, timed)
         if isinstance(seen, Image.Image):
             self._limits.check(*seen.size)
             pipeline.fitting_bytes(*seen.size, recipe, self._limits)
-            prepared = fit(seen)
+            prepared = pipeline.from_picture(seen, recipe, **how)
         else:
             self._hooks.require_shape(seen, recipe.shape)
             prepared = Prepared(seen, Placement(recipe.size, (1.0, 1.0), (0.0, 0.0)))

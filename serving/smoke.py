@@ -30,7 +30,8 @@ def smoke_test(path: Path) -> dict[str, Any]:
             runtime = runtimes.for_format(folder.info.format, folder.info.runtime)
             report["libraries"] = check_cuda_libraries(runtime)
             report["no_gpu_reason"] = runtime.gpu_problem() or ""
-        verdict = startup.prove(model, folder, batch_sizes(folder.info.batch_size), config.speed_ups).verdict
+        proven = startup.prove(model, folder, batch_sizes(folder.info.batch_size), config.speed_ups)
+        verdict, report["speed_ups"] = proven.verdict, ",".join(proven.speed_ups)
         # The image is only good if its default command can start, too.
         for module in ("uvloop", ".main", ".server.lifecycle", ".server.http.uvicorn_server"):
             importlib.import_module(module, __package__)

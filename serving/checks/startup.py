@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torchcrate.preprocessing.resize import can_speed_up
 from torchcrate.serving import logs, tasks
-from torchcrate.serving.checks import selfcheck
+from torchcrate.serving.checks import selfcheck, simd
 from torchcrate.serving.comparison import Gap
 from torchcrate.serving.errors import ServingError, last_line
 from torchcrate.serving.folder import TF32_TOLERANCE, ModelFolder
+from torchcrate.serving.predictor import SIMD_RESIZE
 from torchcrate.serving.runtimes.base import Model, SpeedUp
 
 _WARM_RUNS = 3
@@ -36,7 +38,29 @@ def prove(
     model: Model, folder: ModelFolder, sizes: Sequence[int], wanted: Sequence[str] = ("default",)
 ) -> Proven:
     """The start-up check: keep each `wanted` speed-up that passes the self-check; warm each size."""
-    speed_ups = _chosen(model.speed_ups(), wanted)
+    offered = list(model.speed_ups())
+    if can_speed_up(folder.info.recipe):
+        # A GPU waits for its pictures. On a CPU the model takes the time, so exact pixels cost little.
+        offered.append(SpeedUp(SIMD_RESIZE, lambda same: same, default=model.device != "cpu"))
+    chosen = _chosen(offered, wanted)
+    of_model = [speed_up for speed_up in chosen if speed_up.name != SIMD_RESIZE]
+    proven = _sped_up(model, of_model, folder, sizes)
+    return proven if of_model == chosen else _with_simd_resize(proven, folder, min(sizes))
+
+
+def _with_simd_resize(proven: Proven, folder: ModelFolder, size: int) -> Proven:
+    try:
+        moved = simd.difference(proven.model, folder, size)
+        reason = moved and f"With it, {moved}."
+    except Exception as error:
+        reason = last_line(error)
+    if reason:
+        logs.event("speed-up dropped", logging.WARNING, speed_up=SIMD_RESIZE, reason=reason)
+        return proven
+    return replace(proven, speed_ups=(*proven.speed_ups, SIMD_RESIZE))
+
+
+def _sped_up(model: Model, speed_ups: Sequence[SpeedUp], folder: ModelFolder, sizes: Sequence[int]) -> Proven:
     try:
         # Nearly always they all pass, and then a single check is enough.
         return _checked(model, speed_ups, folder, sizes)
