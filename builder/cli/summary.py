@@ -39,6 +39,7 @@ def smoke_rows(result: SmokeResult) -> Rows:
         ("sample", describe_prediction(result.prediction)),
         ("smoke test", f"passed: {result.runs} runs, {error}{libraries}"),
         ("device", f"{result.device_name or result.device}{no_gpu}"),
+        *([("speed-ups", result.speed_ups.replace(",", ", "))] if result.speed_ups else []),
     ]
 
 

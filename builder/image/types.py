@@ -66,6 +66,7 @@ class SmokeResult:
     prediction: dict[str, Any] | None = None
     reason: str = ""  # why it failed
     no_gpu_reason: str = ""  # why a gpu image ran on the CPU
+    speed_ups: str = ""  # those that passed the check, with commas between them
 
     @classmethod
     def from_json(cls, said: dict[str, Any]) -> Self:
