@@ -32,10 +32,11 @@ def postprocess(answer, outputs, picture):
 """
 
 
-def test_an_exception_fails_its_request_and_a_hang_fails_liveness(hooked, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_exception_fails_its_request_and_a_hang_fails_liveness(hooked, tmp_path, workers):
     export = hooked(BY_WIDTH)
     assert not hasattr(sys, "hooks_were_here")
-    with started(export.folder.path, tmp_path, inference_timeout=3) as server:
+    with started(export.folder.path, tmp_path, inference_timeout=3, workers=workers) as server:
 
         def post(width):
             return server.http.post("/predict", content=saved(Image.new("RGB", (width, 9), "blue"), "PNG"))
@@ -60,7 +61,8 @@ def test_hooks_cover_every_way_to_send_a_picture_and_no_tensor(hooked, tmp_path)
     mostly_blue.paste("red", (0, 0, 4, 9))
     file, info = saved(mostly_blue, "PNG"), export.folder.info
     text = base64.b64encode(file).decode()
-    with started(export.folder.path, tmp_path, grpc_port=0) as server, connected(server) as client:
+    settings = {"grpc_port": 0, "workers": 2, "speed_ups": "default,device-normalise"}
+    with started(export.folder.path, tmp_path, **settings) as server, connected(server) as client:
 
         def infer(**tensor):
             return server.http.post(f"/v2/models/{info.name}/infer", json={"inputs": [tensor]}).json()

@@ -18,10 +18,14 @@ pytestmark = pytest.mark.engine
 SERVING = {"environment": {"TORCHCRATE_GRPC_PORT": "8081"}, "read_only": True, "tmpfs": {"/tmp": ""}}
 
 
-def test_a_container_answers_over_grpc_as_over_http(engine, small, tmp_path):
+@pytest.mark.parametrize("workers", ["1", "3"])
+def test_a_container_answers_over_grpc_as_over_http(engine, small, tmp_path, workers):
+    # No /tmp, and less /dev/shm than one input takes.
+    environment = {**SERVING["environment"], "TORCHCRATE_WORKERS": workers}
+    strict = {"environment": environment, "read_only": True, "shm_size": 4096, "cap_drop": ["ALL"]}
     assert "grpc" in torchcrate("manifests", "--image", small["image"], "--grpc", cwd=tmp_path).stdout
     ports = {f"{port}/tcp": ("127.0.0.1", None) for port in (8080, 8081)}
-    with containers.created(engine, small["image_id"], ports=ports, **SERVING) as container:
+    with containers.created(engine, small["image_id"], ports=ports, **strict) as container:
         containers.start(container)
         until(lambda: b'"ready"' in container.logs() or b'"failed"' in container.logs())
         container.reload()
