@@ -4,7 +4,7 @@ Neither the environment nor that file is read. Progress goes to the logger `torc
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,9 +15,11 @@ from torchcrate.builder.export.types import Export
 from torchcrate.builder.image.types import Image
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.resolve import from_keywords
+from torchcrate.builder.workflows import deploy as deploying
 from torchcrate.builder.workflows.export import publish_export, verified_export
-from torchcrate.builder.workflows.image import make_image
+from torchcrate.builder.workflows.image import check_image, make_image
 from torchcrate.builder.workflows.push import push_image
+from torchcrate.builder.workflows.smoke import check_on_cluster
 from torchcrate.serving.folder import ModelInfo
 
 if TYPE_CHECKING:
@@ -32,8 +34,10 @@ __all__ = [
     "TorchcrateError",
     "build_image",
     "compare",
+    "deploy",
     "export",
     "push",
+    "smoke",
 ]
 
 Model: TypeAlias = "str | PathLike[str] | nn.Module"
@@ -72,6 +76,23 @@ def build_image(model: Model, **settings: Any) -> Image:
 def push(model: Model, *, registry: str, **settings: Any) -> str:
     """Build and push, and give `repository@sha256:...`."""
     return str(push_image(*_prepare(model, {**settings, "registry": registry})).reference)
+
+
+def smoke(image: str, **settings: Any) -> dict[str, Any]:
+    """Run an image's check in a container, or with `on_cluster=True` in the cluster, and give its verdict."""
+    resolved = from_keywords(settings)
+    if resolved.check.on_cluster:
+        return dict(check_on_cluster(resolved, image)["on_cluster"])
+    _, verdict = check_image(image, resolved.image.require_gpu)
+    if not verdict.passed:
+        raise StepError(f"The smoke test failed: {verdict.reason}", "Do not ship this image; build it again.")
+    return asdict(verdict)
+
+
+def deploy(model: "str | PathLike[str] | None" = None, **settings: Any) -> dict[str, Any]:
+    """Roll out a model or an `image`, and give what `deploy --json` prints. For a module, `push` it first."""
+    resolved = from_keywords({**settings, "model": model and fspath(model)})
+    return deploying.deploy(resolved, deploying.choose_cluster(resolved))
 
 
 def compare(

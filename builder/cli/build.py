@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from torchcrate.builder.cli import console, summary
+from torchcrate.builder.cli import console, on_cluster, summary
 from torchcrate.builder.cli.matrix import for_each
 from torchcrate.builder.cli.options import EXPORT, IMAGE, command, single
 from torchcrate.builder.errors import StepError
@@ -58,10 +58,18 @@ def image_command(variants: list[Settings], as_json: bool) -> None:
     for_each(variants, build, as_json)
 
 
-@command("image", only=["require_gpu"])
-@click.argument("image")
-def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
-    """Run the self-check of an existing IMAGE in a container."""
+@command("image", only=["require_gpu"], on_cluster=True)
+@click.argument("image", required=False)
+def smoke_command(variants: list[Settings], image: str | None, as_json: bool) -> None:
+    """Run the self-check of an existing IMAGE in a container.
+
+    With --on-cluster it runs in the cluster, and MODEL and REGISTRY may take the place of IMAGE.
+    """
+    if variants[0].check.on_cluster:
+        _smoke_on_cluster(variants, image and image.strip(), as_json)
+        return
+    if image is None:
+        raise click.UsageError("Missing argument 'IMAGE'.")
     facts, verdict = check_image(image.strip(), single(variants).image.require_gpu)
     console.say(f"\n{console.table(summary.smoke_rows(verdict))}\n")
     details = {
@@ -73,6 +81,20 @@ def smoke_command(variants: list[Settings], image: str, as_json: bool) -> None:
     console.result(f"passed on {verdict.device}" if verdict.passed else "failed", details, as_json)
     if not verdict.passed:
         raise StepError(f"The smoke test failed: {verdict.reason}", "Do not ship this image; build it again.")
+
+
+def _smoke_on_cluster(variants: list[Settings], image: str | None, as_json: bool) -> None:
+    # Not at the top: a cached `export` or `image` would wait for the registry's and the cluster's code.
+    from torchcrate.builder.workflows.smoke import check_on_cluster
+
+    def check(settings: Settings) -> str:
+        details = check_on_cluster(settings, image)
+        on_cluster.show(proof := details["on_cluster"])
+        console.say(f"The image is {details['reference']}. No tag was moved.")
+        console.result(f"passed on {proof['device']}", details, as_json)
+        return f"{details['reference']} on {on_cluster.describe_device(proof)}"
+
+    for_each(variants[:1] if image else variants, check, as_json)
 
 
 @command(*IMAGE)

@@ -7,6 +7,7 @@ from typing import Any
 from torchcrate.builder.cli.provenance import describe_provenance
 from torchcrate.builder.cli.summary import describe_recipe
 from torchcrate.builder.errors import InputError
+from torchcrate.builder.cli.on_cluster import describe_device
 from torchcrate.builder.export.accuracy import describe as describe_accuracy
 from torchcrate.builder.image import metadata
 from torchcrate.builder.image.metadata import ModelFacts
@@ -98,6 +99,8 @@ def _checks(found: Inspection) -> Iterator[_Line]:
     else:
         where = "in the registry" if found.digest else "on this machine"
         yield "Smoke test", f"no record {where}; `torchcrate smoke` runs it"
+    if proof := report.get("on_cluster"):
+        yield "On a cluster", f"passed on {describe_device(proof)}"
     if found.digest:
         yield "SBOM", f"CycloneDX, {len(found.sbom['components'])} components" if found.sbom else "none"
         yield "Signature", "present; `cosign verify` checks it against a key" if found.signed else "none"

@@ -32,25 +32,37 @@ class PrefixedOption(click.Option):
 
 
 def command(
-    *groups: str, only: Sequence[str] | None = None
+    *groups: str, only: Sequence[str] | None = None, on_cluster: bool = False
 ) -> Callable[[Callable[..., None]], click.Command]:
     """Use in place of `click.command`. The function gets `as_json`, and `variants` if it names groups.
 
-    `only` limits the flags to the settings that the command has a use for.
+    `only` limits the flags to the settings that the command has a use for. `on_cluster` adds that switch, and
+    all else that describes the pod. Those are read only if it is on, so a stray NAMESPACE harms no other run.
     """
 
     def decorate(function: Callable[..., None]) -> click.Command:
-        fields = {key: info for key, info in fields_of(*groups).items() if only is None or key in only}
+        own = {key: info for key, info in fields_of(*groups).items() if only is None or key in only}
+        further = fields_of("check", *DEPLOY) if on_cluster else {}
+        fields = own | {key: info for key, info in further.items() if key != "image"}
+
+        def read(flags: dict[str, Any], config: Path | None) -> list[Settings]:
+            file = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+            switch = resolve(["check"], flags, os.environ, file)[0] if on_cluster else Settings()
+            unused = [key for key in flags if flags[key] is not None and key not in (*own, "on_cluster")]
+            if unused and not switch.check.on_cluster:
+                raise InputError(
+                    f"--{unused[0].replace('_', '-')} has no use here without --on-cluster.",
+                    "Give that too, or leave it out.",
+                )
+            variants = resolve(DEPLOY if switch.check.on_cluster else groups, flags, os.environ, file)
+            named = (f"CONFIG={config}",) if config else ()
+            return [replace(v, check=switch.check, typed=(*named, *v.typed, *switch.typed)) for v in variants]
 
         @functools.wraps(function)
         def callback(*, verbose: bool, config: Path | None = None, **arguments: Any) -> None:
             with console.showing_progress(verbose):
                 if groups:
-                    flags = {key: arguments.pop(key) for key in fields}
-                    file = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
-                    variants = resolve(groups, flags, os.environ, file)
-                    named = (f"CONFIG={config}",) if config else ()
-                    arguments["variants"] = [replace(v, typed=(*named, *v.typed)) for v in variants]
+                    arguments["variants"] = read({key: arguments.pop(key) for key in fields}, config)
                 function(**arguments)
 
         made = click.command(function.__name__.removesuffix("_command"))(callback)

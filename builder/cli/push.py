@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from torchcrate.builder import ownership
-from torchcrate.builder.cli import console, inspection_table, matrix, options
+from torchcrate.builder.cli import console, inspection_table, matrix, on_cluster, options
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.image import save
 from torchcrate.builder.progress import human_size
@@ -15,22 +15,22 @@ from torchcrate.builder.reference import parse_given
 from torchcrate.builder.registry import inspection
 from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings import Settings
-from torchcrate.builder.workflows import report
+from torchcrate.builder.workflows import push, report
 from torchcrate.builder.workflows.export import inputs_of
-from torchcrate.builder.workflows.push import push_image, registry_of, save_image
 
 
-@options.command(*options.PUSH)
+@options.command(*options.PUSH, on_cluster=True)
 def push_command(variants: list[Settings], as_json: bool) -> None:
     """Build if needed, push the verified image, and print it by digest."""
     if len(variants) > 1:
         # These would fail every variant alike.
-        registry_of(variants[0])
+        push.registry_of(variants[0])
         Signer.of(variants[0].push.cosign_key)
 
     def push_one(settings: Settings) -> str:
-        pushed = push_image(settings)
+        pushed = push.push_image(settings)
         image, transfer = pushed.image, pushed.transfer
+        on_cluster.show(pushed.on_cluster)
         console.say(f"Pushed {image.reference.name} as {' and '.join(pushed.tags)}.", "green")
         if transfer:
             console.say(
@@ -39,8 +39,7 @@ def push_command(variants: list[Settings], as_json: bool) -> None:
             )
         console.say(f"Next: {report.next_command('deploy', settings)}")
         details = {
-            **report.details(settings, image.export, image),
-            "reference": str(pushed.reference),
+            **push.details(settings, pushed),
             "tags": pushed.tags,
             "transfer": asdict(transfer) if transfer else None,
             "signed": pushed.signed,
@@ -91,7 +90,7 @@ def save_command(archive: Path | None, variants: list[Settings], as_json: bool) 
         ownership.refuse_inputs([destination], inputs_of(variants[0]), "ARCHIVE")
 
     def save_one(settings: Settings) -> str:
-        image, path = save_image(settings, destination, is_folder)
+        image, path = push.save_image(settings, destination, is_folder)
         console.say(
             f"Saved {image.reference} ({human_size(path.stat().st_size)}), "
             "for `docker load -i` or `kind load image-archive`.",

@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from torchcrate.builder.kubernetes.resources import GPU
 from torchcrate.builder.kubernetes.workload import Object
+
+NO_FREE_GPU = "no node has a free GPU"
 
 _REFUSED = re.compile(
     r"unauthori[sz]ed|forbidden|denied|no basic auth|authori[sz]ation failed|authentication required", re.I
@@ -47,11 +48,13 @@ def of_deployment(deployment: Object) -> Diagnosis | None:
     if deployment["spec"].get("paused"):
         return Diagnosis("the Deployment is paused", "", "Resume it with `kubectl rollout resume`.")
     failure = condition(deployment, "ReplicaFailure")
-    if failure.get("status") != "True":
-        return None
+    return refused(failure.get("message", "")) if failure.get("status") == "True" else None
+
+
+def refused(said: str) -> Diagnosis:
     return Diagnosis(
         "the cluster refuses to create the pod",
-        failure.get("message", ""),
+        said,
         "Check RUNTIME_CLASS, and the namespace's quota and policies against CPU, MEMORY and GPUS.",
         patience=15,
         needs_room=True,
@@ -64,9 +67,12 @@ def of_pod(pod: Object) -> Diagnosis | None:
     status = pod.get("status", {})
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         return _unschedulable(scheduled.get("message", ""))
-    for container in status.get("containerStatuses", []):
+    # An init container is ready once it has done its work.
+    starting = [item for item in status.get("initContainerStatuses", []) if not item.get("ready")]
+    for container in (*starting, *status.get("containerStatuses", [])):
         state = container.get("state", {})
-        if ended := state.get("terminated") or container.get("lastState", {}).get("terminated"):
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and (ended.get("exitCode") or container not in starting):
             return _ended(pod, container["name"], ended)
         if "waiting" in state and (found := _waiting(state["waiting"])):
             return found
@@ -81,11 +87,12 @@ def of_pod(pod: Object) -> Diagnosis | None:
 
 
 def _unschedulable(said: str) -> Diagnosis:
-    if f"Insufficient {GPU}" in said:
-        cause = "no node has a free GPU"
+    # Only a device's resource has a domain in its name.
+    if re.search(r"Insufficient \S+/", said):
+        cause = NO_FREE_GPU
         remedy = (
-            "Free a GPU or add a node with one (and NVIDIA's device plugin), lower REPLICAS or MAX_SURGE, "
-            "or run on the CPU with GPUS=0."
+            "Free a GPU or add a node with one (and NVIDIA's device plugin), check GPU_RESOURCE, lower REPLICAS "
+            "or MAX_SURGE, or run on the CPU with GPUS=0."
         )
     elif short := re.findall(r"Insufficient (cpu|memory)", said):
         cause = f"no node has enough free {' and '.join(sorted(set(short)))}"
@@ -101,7 +108,8 @@ def _ended(pod: Object, container: str, ended: Object) -> Diagnosis:
     certain = ended.get("reason") == "OOMKilled" or "OOM-killed" in said
     # A runtime can miss the kernel's notice, and then reports only the SIGKILL.
     if certain or ended.get("exitCode") == 137:
-        spec = {found["name"]: found for found in pod["spec"]["containers"]}.get(container, {})
+        containers = (*pod["spec"]["containers"], *pod["spec"].get("initContainers", []))
+        spec = {found["name"]: found for found in containers}.get(container, {})
         limit = spec.get("resources", {}).get("limits", {}).get("memory", "the node's")
         doubt = "" if certain else "was killed, and probably "
         return Diagnosis(

@@ -1,7 +1,8 @@
-"""Waiting for a rollout, and giving up as soon as it cannot succeed."""
+"""Waiting for a rollout or another pod, and giving up as soon as it cannot succeed."""
 
 import textwrap
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchcrate.builder import progress
@@ -19,7 +20,7 @@ _NODE_IS_COMING = ("TriggeredScaleUp", "Nominated")
 
 
 @dataclass(frozen=True)
-class _View:
+class View:
     """The cluster at one moment."""
 
     done: bool
@@ -31,7 +32,12 @@ class _View:
 
 
 def wait(cluster: Cluster, owner: Object, deadline: int) -> int:
-    """Return the number of ready pods once the Deployment or InferenceService `owner` runs only new ones.
+    """Return the number of ready pods once the Deployment or InferenceService `owner` runs only new ones."""
+    return watch(cluster, lambda: _look(cluster, owner), deadline, "The rollout").ready
+
+
+def watch(cluster: Cluster, look: Callable[[], View], deadline: int, what: str) -> View:
+    """Return the first view that is done, or raise that `what` failed, and why.
 
     The clock is ours, since a Deployment's own "deadline exceeded" can be left over from an earlier rollout.
     """
@@ -41,7 +47,7 @@ def wait(cluster: Cluster, owner: Object, deadline: int) -> int:
     troubled_since = 0.0
     while True:
         try:
-            view = _look(cluster, owner)
+            view = look()
         except StepError:
             if time.monotonic() - answered > min(deadline, _OUTAGE_SECONDS):
                 raise
@@ -49,7 +55,7 @@ def wait(cluster: Cluster, owner: Object, deadline: int) -> int:
             continue
         answered = now = time.monotonic()
         if view.done:
-            return view.ready
+            return view
         if view.ready > most_ready:
             most_ready, progressed = view.ready, now
             progress.note("New pods ready: %d", view.ready)
@@ -60,14 +66,14 @@ def wait(cluster: Cluster, owner: Object, deadline: int) -> int:
         # Seen at least twice: at first sight it may be a pod that the controller is about to replace.
         if trouble and now - troubled_since > trouble.patience:
             if not (trouble.needs_room and _room_is_coming(cluster, view)):
-                raise _failure(trouble)
+                raise _failure(what, trouble)
             troubled_since = now
         if now - progressed > deadline:
-            raise _failure(trouble or _overdue(cluster, view, deadline))
+            raise _failure(what, trouble or _overdue(cluster, view, deadline))
         time.sleep(_POLL_SECONDS)
 
 
-def _look(cluster: Cluster, owner: Object) -> _View:
+def _look(cluster: Cluster, owner: Object) -> View:
     name = owner["metadata"]["name"]
     kserve = owner["kind"] == "InferenceService"
     template = owner["spec"]["predictor"] if kserve else owner["spec"]["template"]["metadata"]
@@ -92,7 +98,7 @@ def _look(cluster: Cluster, owner: Object) -> _View:
     # Evicted pods linger, and say nothing about the ones that replaced them.
     alive = [pod for pod in new_pods if pod.get("status", {}).get("phase") != "Failed"]
     troubles = [*map(diagnosis.of_pod, alive or new_pods), *map(diagnosis.of_deployment, deployments)]
-    return _View(
+    return View(
         done=done,
         ready=sum(map(is_ready, new_pods)),
         new_pods=new_pods,
@@ -109,7 +115,7 @@ def _rolled_out(deployment: Object) -> bool:
     return bool(observed and counts == {deployment["spec"]["replicas"]})
 
 
-def _events(cluster: Cluster, view: _View) -> list[Object]:
+def _events(cluster: Cluster, view: View) -> list[Object]:
     """Of the first new pod that is not ready, oldest first."""
     for pod in view.new_pods:
         if not is_ready(pod):
@@ -121,13 +127,13 @@ def _events(cluster: Cluster, view: _View) -> list[Object]:
     return []
 
 
-def _room_is_coming(cluster: Cluster, view: _View) -> bool:
+def _room_is_coming(cluster: Cluster, view: View) -> bool:
     return view.any_stopping or any(
         event.get("reason") in _NODE_IS_COMING for event in _events(cluster, view)
     )
 
 
-def _overdue(cluster: Cluster, view: _View, deadline: int) -> Diagnosis:
+def _overdue(cluster: Cluster, view: View, deadline: int) -> Diagnosis:
     events = [f"{event.get('reason')}: {event.get('message')}" for event in _events(cluster, view)[-4:]]
     return Diagnosis(
         f"no new pod turned ready for {deadline} s",
@@ -136,6 +142,6 @@ def _overdue(cluster: Cluster, view: _View, deadline: int) -> Diagnosis:
     )
 
 
-def _failure(found: Diagnosis) -> StepError:
+def _failure(what: str, found: Diagnosis) -> StepError:
     evidence = f"\n{textwrap.indent(found.evidence, '    ')}" if found.evidence else ""
-    return StepError(f"The rollout failed: {found.cause}.{evidence}", found.remedy)
+    return StepError(f"{what} failed: {found.cause}.{evidence}", found.remedy)

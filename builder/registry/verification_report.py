@@ -10,10 +10,12 @@ MEDIA_TYPE = "application/vnd.torchcrate.verification.v1+json"
 
 # The rest of the export's report may hold timings, and paths on the builder's machine.
 _EXPORT_FIELDS = ("device", "error", "tolerance", "prediction")
+# Nor are the names of the cluster and its node for all who can pull the image.
+_CLUSTER_FIELDS = ("passed", "device", "device_name", "driver", "batch_sizes", "speed_ups", "error")
 _ACCURACY_FIELDS = ("metric", "accuracy", "correct", "total", "minimum")
 
 
-def report(image: Image, digest: str) -> dict[str, Any]:
+def report(image: Image, digest: str, on_cluster: dict[str, Any] | None = None) -> dict[str, Any]:
     info, checks = image.export.folder.info, image.export.report
     accuracy = checks.get("accuracy")
     fields = (*_ACCURACY_FIELDS, *(["postprocess"] if accuracy and "postprocess" in accuracy else []))
@@ -28,13 +30,19 @@ def report(image: Image, digest: str) -> dict[str, Any]:
         "export": {name: checks.get(name) for name in _EXPORT_FIELDS},
         "accuracy": {name: accuracy.get(name) for name in fields} if accuracy else None,
         "smoke": asdict(image.smoke),
+        **({"on_cluster": {name: on_cluster[name] for name in _CLUSTER_FIELDS}} if on_cluster else {}),
     }
 
 
 def edition(document: dict[str, Any]) -> str:
     """A later push adds a report only if it checked something else: on a GPU, say."""
-    return str(document["smoke"]["device"]) + ("+accuracy" if document["accuracy"] else "")
+    checked = str(document["smoke"]["device"]) + ("+accuracy" if document["accuracy"] else "")
+    if proof := document.get("on_cluster"):
+        checked += f"+cluster {proof['device_name']} {proof['driver']}".rstrip()
+    return checked
 
 
-def strength(document: dict[str, Any]) -> tuple[bool, bool]:
-    return document["smoke"]["device"] == "cuda", bool(document.get("accuracy"))
+def strength(document: dict[str, Any]) -> tuple[bool, bool, bool]:
+    proof = document.get("on_cluster") or {}
+    on_gpu = "cuda" in (document["smoke"]["device"], proof.get("device"))
+    return on_gpu, bool(document.get("accuracy")), bool(proof)

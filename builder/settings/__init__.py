@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchcrate.builder.settings.check import CheckSettings
 from torchcrate.builder.settings.deploy import DeploySettings
 from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.builder.settings.image import ImageSettings, OutputSettings
@@ -20,6 +21,7 @@ class Settings:
     image: ImageSettings = field(default_factory=ImageSettings)
     push: PushSettings = field(default_factory=PushSettings)
     deploy: DeploySettings = field(default_factory=DeploySettings)
+    check: CheckSettings = field(default_factory=CheckSettings)
     # `NAME=value` for each setting that was not read from the file: what a next command must repeat.
     typed: tuple[str, ...] = ()
     # The settings file, if one was read.

@@ -1,12 +1,11 @@
 """From settings to pods, which run a named image or the one that the settings build."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, TorchcrateError
-from torchcrate.builder.image.metadata import GRPC_LABEL, ModelFacts
+from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.kubernetes import release
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import check_for_kserve, object_name
@@ -16,20 +15,28 @@ from torchcrate.builder.registry import inspection
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.push import PushSettings
 from torchcrate.builder.sources.naming import model_name
-from torchcrate.builder.workflows import push, report
+from torchcrate.builder.workflows import on_cluster, push, report
 from torchcrate.builder.workflows.export import verified_export
 
 
 def choose_cluster(settings: Settings) -> Cluster:
     check(settings)
+    if settings.check.on_cluster:
+        return on_cluster.prepare(settings)
     return Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
 
 
 def deploy(settings: Settings, cluster: Cluster) -> dict[str, Any]:
-    """Push if needed, roll out, and give the details for --json."""
+    """Push if needed, check, roll out, and give the details for --json."""
     if settings.model.model:
         release.check(cluster, name_of(settings), settings.deploy)
-    workload, details = resolve(settings, may_push=True)
+    workload, details = resolve(settings, cluster)
+    # A push has made both checks already, before it moved TAG.
+    if settings.deploy.image:
+        on_cluster.refuse_unfit(cluster, workload, settings.push)
+        if settings.check.on_cluster:
+            release.check(cluster, workload.name, settings.deploy)
+            details["on_cluster"] = on_cluster.prove(cluster, workload)
     return details | asdict(cluster) | {"ready": release.deploy(cluster, workload)}
 
 
@@ -69,42 +76,35 @@ def name_of(settings: Settings) -> str:
     raise InputError("None of MODEL, NAME and IMAGE is set.", "Give the one that you deployed with.")
 
 
-def resolve(settings: Settings, *, may_push: bool) -> tuple[Workload, dict[str, Any]]:
-    """What is to run, and the details for --json."""
+def resolve(settings: Settings, cluster: Cluster | None = None) -> tuple[Workload, dict[str, Any]]:
+    """What is to run, and the details for --json. Without a `cluster` to run it in, nothing is pushed."""
     check(settings)
+    details: dict[str, Any]
     if settings.deploy.image:
         image = Reference.parse(settings.deploy.image)
+        # A tag could move between the check and the rollout.
+        if settings.check.on_cluster or not settings.model.model:
+            image = _pinned(image, settings.push)
         if settings.model.model:
             facts = ModelFacts.of(verified_export(settings).folder)
         else:
-            image = _pinned(image, settings.push)
             facts = _facts_of(image, settings.push)
         if settings.deploy.grpc:
-            _require_grpc(inspection.find_labels(image, settings.push), image)
+            on_cluster.require_grpc(inspection.find_labels(image, settings.push), image)
         details = {"artifact": facts.file, "method": facts.method, "image": settings.deploy.image}
     else:
-        pushed = push.push_image(settings) if may_push else push.planned(settings)
-        if settings.deploy.grpc:
-            _require_grpc(pushed.image.labels, pushed.reference)
-        if not may_push:
+        pushed = push.push_image(settings, cluster=cluster) if cluster else push.planned(settings)
+        if not cluster:
+            if settings.deploy.grpc:
+                on_cluster.require_grpc(pushed.image.labels, pushed.reference)
             command = report.next_command("push", settings)
             progress.note("Nothing was pushed. The cluster can pull this digest after: %s", command)
         image, facts = pushed.reference, ModelFacts.of(pushed.image.export.folder)
-        details = report.details(settings, pushed.image.export, pushed.image)
-    name = name_of(settings) if settings.model.model or settings.model.name else object_name(facts.name)
+        details = push.details(settings, pushed)
     weights_known = not (settings.deploy.image and settings.model.model)
-    workload = Workload(name, image, facts, settings.deploy, weights_known)
+    workload = on_cluster.workload_of(settings, image, facts, weights_known)
     warn_of_surprises(workload)
-    return workload, details | {"reference": str(image), "name": name}
-
-
-def _require_grpc(labels: Mapping[str, str], image: Reference) -> None:
-    """An image of 0.1.0 would ignore the port, and its pods would still turn ready."""
-    if GRPC_LABEL not in labels:
-        raise InputError(
-            f"GRPC is set, and {image} has no gRPC: torchcrate 0.1.0 built it, or wrote its lock file.",
-            "Build it again, after `torchcrate lock --refresh` if you have a lock file; or leave GRPC out.",
-        )
+    return workload, details | {"reference": str(image), "name": workload.name}
 
 
 def _facts_of(image: Reference, settings: PushSettings) -> ModelFacts:

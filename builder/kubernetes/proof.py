@@ -1,0 +1,176 @@
+"""Running the server's start-up check in the cluster, as a Job that is removed whatever happens."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torchcrate.builder import progress
+from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.kubernetes import additions, diagnosis, manifests, nodes, rollout
+from torchcrate.builder.kubernetes.diagnosis import Diagnosis, condition
+from torchcrate.builder.kubernetes.job import check_job
+from torchcrate.builder.kubernetes.kubectl import Cluster
+from torchcrate.builder.kubernetes.workload import Object, Workload
+
+_JOBS = "jobs.batch"
+_RIGHTS = (("create", _JOBS), ("get", _JOBS), ("delete", _JOBS), ("list", "pods"))
+_REMOVAL_SECONDS = 15
+_WHAT = "The check on the cluster"
+_GPU_IS_TAKEN = (
+    "The check needs a GPU of its own, beside those of the running pods. Free one or add a node with one (and "
+    "NVIDIA's device plugin), check GPU_RESOURCE, or leave ON_CLUSTER out."
+)
+
+
+@dataclass(frozen=True)
+class Proof:
+    """A start-up check that passed, and where."""
+
+    device: str  # "cpu" or "cuda"
+    device_name: str
+    driver: str  # NVIDIA's; empty on a CPU, or if neither the pod nor its node tells
+    batch_sizes: tuple[int, ...]
+    speed_ups: str
+    error: float | None
+    warnings: tuple[str, ...]  # the server's, such as of a speed-up that it dropped
+    node: str
+    context: str
+    namespace: str
+    passed: bool = True
+
+
+def check_access(cluster: Cluster) -> None:
+    """Before anything is built or pushed."""
+    if cluster.get_if_allowed("namespaces", cluster.namespace) == []:
+        raise InputError(
+            f"Context {cluster.context} has no namespace {cluster.namespace}.",
+            f"Check NAMESPACE, or create it: {cluster.command('create', 'namespace', cluster.namespace)}",
+        )
+
+    def is_denied(verb: str, kind: str) -> bool:
+        answer = cluster.run("auth", "can-i", verb, kind, problem="Cannot ask for your rights", check=False)
+        return answer.stdout.startswith("no")
+
+    answers = progress.in_parallel(partial(is_denied, *right) for right in _RIGHTS)
+    if denied := [" ".join(right) for right, no in zip(_RIGHTS, answers, strict=True) if no]:
+        raise InputError(
+            f"ON_CLUSTER runs a Job, and in {cluster} you may not {', '.join(denied)}.",
+            "Have that added to your role, or choose another NAMESPACE.",
+        )
+
+
+def run(cluster: Cluster, workload: Workload) -> Proof:
+    """Raises StepError unless the server turned ready, and on a GPU if the image is for one."""
+    objects = manifests.objects(workload)
+    deadline = workload.settings.rollout_deadline
+    job = check_job(manifests.pod_of(objects[0]), workload.name, secrets.token_hex(4), deadline)
+    name = job["metadata"]["name"]
+    with (
+        progress.step(f"Running the start-up check as job/{name} in {cluster}"),
+        additions.lent(cluster, objects),
+        _created(cluster, job),
+    ):
+        [pod] = rollout.watch(cluster, partial(_look, cluster, name), deadline, _WHAT).new_pods
+    proof = read_proof(pod, cluster, workload.facts.device)
+    if proof.device == "cuda" and not proof.driver:
+        proof = replace(proof, driver=nodes.driver_of(cluster, proof.node))
+    return proof
+
+
+def read_proof(pod: Object, cluster: Cluster, built_for: str) -> Proof:
+    """From a pod whose server's container has ended with status 0."""
+    said, node = _ending(pod).get("message", ""), pod["spec"]["nodeName"]
+    try:
+        ready = json.loads(said)
+        proof = Proof(
+            device=ready["device"],
+            device_name=ready["device_name"],
+            driver=ready["driver"] if ready["device"] == "cuda" else "",
+            batch_sizes=tuple(ready["batch_sizes"]),
+            speed_ups=ready["speed_ups"],
+            error=ready["check_error"],
+            warnings=tuple(ready["warnings"]),
+            node=node,
+            context=cluster.context,
+            namespace=cluster.namespace,
+        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise StepError(
+            f"{_WHAT} failed: its container ended without a verdict.\n    {said}".rstrip(),
+            "Check whether a policy of the cluster changes the pod's command or its termination message.",
+        ) from error
+    if built_for == "gpu" and proof.device != "cuda":
+        raise StepError(
+            f"{_WHAT} failed: this gpu image ran on the CPU of the node {node}, which proves nothing of a GPU.",
+            "Check that nothing sets TORCHCRATE_DEVICE to cpu or auto in the pod.",
+        )
+    return proof
+
+
+@contextmanager
+def _created(cluster: Cluster, job: Object) -> Iterator[None]:
+    try:
+        cluster.run("create", "--filename=-", stdin=json.dumps(job), problem="Cannot create the check's Job")
+        yield
+    finally:
+        _remove(cluster, job["metadata"]["name"])
+
+
+def _remove(cluster: Cluster, name: str) -> None:
+    """Never raises, since that would hide the verdict."""
+    delete = ("delete", f"{_JOBS}/{name}", "--ignore-not-found")
+    try:
+        cluster.run(*delete, "--wait=false", problem=f"Cannot remove job/{name}")
+    except StepError as error:
+        progress.warn("%s\nIt expires by itself. To remove it now: %s", error.problem, cluster.command(*delete))
+        return
+    # Whatever comes next may need the pod's GPU.
+    ends = time.monotonic() + _REMOVAL_SECONDS
+    with suppress(StepError):
+        while _pods(cluster, name) and time.monotonic() < ends:
+            time.sleep(0.5)
+
+
+def _pods(cluster: Cluster, job: str) -> list[Object]:
+    return cluster.get("pods", f"--selector=batch.kubernetes.io/job-name={job}")
+
+
+def _ending(pod: Object) -> Object:
+    """How the server's container ended, if it has. A sidecar may run on, and keep the Job from completing."""
+    server = pod["spec"]["containers"][0]["name"]
+    found = pod.get("status", {}).get("containerStatuses", [])
+    return next((item.get("state", {}).get("terminated", {}) for item in found if item["name"] == server), {})
+
+
+def _look(cluster: Cluster, name: str) -> rollout.View:
+    pods = _pods(cluster, name)[:1]
+    done = bool(pods) and _ending(pods[0]).get("exitCode") == 0
+    trouble = None if done else _pod_trouble(pods[0]) if pods else _job_trouble(cluster, name)
+    remark = "" if pods else "The Job has no pod: a quota, a policy or a queue may hold it back."
+    return rollout.View(done, ready=0, new_pods=pods, any_stopping=False, trouble=trouble, remark=remark)
+
+
+def _pod_trouble(pod: Object) -> Diagnosis | None:
+    if not (found := diagnosis.of_pod(pod)):
+        return None
+    if found.cause == diagnosis.NO_FREE_GPU:
+        return replace(found, remedy=_GPU_IS_TAKEN)
+    if node := pod["spec"].get("nodeName"):
+        found = replace(found, evidence=f"{found.evidence}\nNode: {node}".strip())
+    # Unlike a Deployment, the Job does not try again.
+    return replace(found, patience=0) if pod.get("status", {}).get("phase") == "Failed" else found
+
+
+def _job_trouble(cluster: Cluster, name: str) -> Diagnosis | None:
+    """Of a Job that has no pod."""
+    job = next(iter(cluster.get(_JOBS, name)), None)
+    if job is None or (failed := condition(job, "Failed")).get("status") == "True":
+        said = failed.get("message", "") if job else ""
+        return Diagnosis("its Job or its pod was removed before it had a verdict", said, "Run it again.")
+    about = f"--field-selector=involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
+    refusals = cluster.get_if_allowed("events", about)
+    return diagnosis.refused(refusals[-1].get("message", "")) if refusals else None
