@@ -78,3 +78,18 @@ def client(context, tiny, tmp_path_factory):
     with _namespace(context, tmp_path_factory.mktemp("client")) as made:
         made.start_client(tiny)
         yield made
+
+
+@pytest.fixture
+def gpu_without_a_device(throwaway, namespace):
+    """The node offers a GPU, so the pod is scheduled; but no device plugin hands one over."""
+
+    def offer(count):
+        patch = json.dumps(
+            {"status": {key: {"nvidia.com/gpu": count} for key in ("capacity", "allocatable")}}
+        )
+        namespace.kubectl("patch", "node", "throwaway", "--subresource=status", "--type=merge", "-p", patch)
+
+    offer("1")
+    yield
+    offer("0")

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import REPOSITORY, TORCHCRATE
+from tests.support import TORCHCRATE
+from torchcrate.builder.image import metadata
 from torchcrate.builder.settings.resolve import GROUPS, fields_of
 
-_TINY = ["--model", f"{REPOSITORY}/tests/models/tiny.py:classifier", "--format", "onnx", "--device", "cpu"]
-TINY = [*_TINY, "--name", "tiny", "--tag", "cluster-test"]
+# Not a factory, whose model would be exported again by every command.
+_TINY = ["--model", "squeezenet1_1", "--weights", "none", "--image-size", "32", "--format", "onnx"]
+TINY = [*_TINY, "--device", "cpu", "--name", "tiny", "--tag", "cluster-test"]
 RESNET50 = ["--model", "resnet50", "--tag", "cluster-test"]
 # Another recipe gives other scores, so an answer tells which version gave it.
 NEXT_RESNET50 = [
@@ -37,27 +39,49 @@ def skopeo(*arguments):
     ).stdout
 
 
+def tls_flag(reference, side=""):
+    return f"--{side}tls-verify={str(not reference.startswith('127.0.0.1:')).lower()}"
+
+
 def push_with_changed_weights(reference, model_file, folder):
     """Push the image again with one tensor scaled, as torchcrate itself never would. Return its reference."""
-    verify = f"tls-verify={str(not reference.startswith('127.0.0.1:')).lower()}"
-    manifest = json.loads(skopeo("inspect", f"--{verify}", "--raw", f"docker://{reference}"))
-    config = json.loads(skopeo("inspect", f"--{verify}", "--raw", "--config", f"docker://{reference}"))
 
-    def add(content):
-        digest = hashlib.sha256(content).hexdigest()
-        (folder / digest).write_bytes(content)
-        return {"digest": f"sha256:{digest}", "size": len(content)}
+    def change(manifest, config):
+        layer = _add(folder, _layer(f"model/{model_file.name}", _scale_largest_tensor(model_file)))
+        config["rootfs"]["diff_ids"].append(layer["digest"])
+        config.setdefault("history", []).append({"created_by": "changed weights"})
+        manifest["layers"].append({"mediaType": "application/vnd.docker.image.rootfs.diff.tar", **layer})
 
-    layer = add(_layer(f"model/{model_file.name}", _scale_largest_tensor(model_file)))
-    config["rootfs"]["diff_ids"].append(layer["digest"])
-    config.setdefault("history", []).append({"created_by": "changed weights"})
-    manifest["layers"].append({"mediaType": "application/vnd.docker.image.rootfs.diff.tar", **layer})
-    manifest["config"] |= add(json.dumps(config).encode())
+    return _push_changed(reference, change, "changed-weights", folder)
+
+
+def push_labelled_for_gpu(reference, folder):
+    """Push a cpu image again with the labels of a gpu image, which is fifty times its size."""
+
+    def change(_manifest, config):
+        labels = config["config"]["Labels"]
+        labels[metadata.MODEL_LABEL] = json.dumps(json.loads(labels[metadata.MODEL_LABEL]) | {"device": "gpu"})
+        labels |= {metadata.CUDA_LABEL: "13.0", metadata.DRIVER_LABEL: "580"}
+
+    return _push_changed(reference, change, "labelled-for-gpu", folder)
+
+
+def _add(folder, content):
+    digest = hashlib.sha256(content).hexdigest()
+    (folder / digest).write_bytes(content)
+    return {"digest": f"sha256:{digest}", "size": len(content)}
+
+
+def _push_changed(reference, change, tag, folder):
+    manifest = json.loads(skopeo("inspect", tls_flag(reference), "--raw", f"docker://{reference}"))
+    config = json.loads(skopeo("inspect", tls_flag(reference), "--raw", "--config", f"docker://{reference}"))
+    change(manifest, config)
+    manifest["config"] |= _add(folder, json.dumps(config).encode())
     (folder / "manifest.json").write_text(json.dumps(manifest))
     # skopeo reads only the blobs that the registry lacks.
     name = reference.partition("@")[0]
-    copy = ["copy", "--quiet", f"--dest-{verify}", "--preserve-digests", "--digestfile", folder / "digest"]
-    skopeo(*copy, f"dir:{folder}", f"docker://{name}:changed-weights")
+    copy = ["copy", "--quiet", tls_flag(reference, "dest-"), "--preserve-digests"]
+    skopeo(*copy, "--digestfile", folder / "digest", f"dir:{folder}", f"docker://{name}:{tag}")
     return f"{name}@{(folder / 'digest').read_text()}"
 
 

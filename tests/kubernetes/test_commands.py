@@ -26,7 +26,7 @@ from torchcrate.builder.workflows import deploy
 )
 def test_what_cannot_work_is_refused_before_the_build(settings, problem):
     with pytest.raises(InputError, match=problem):
-        deploy.resolve(from_keywords(settings), may_push=False)
+        deploy.resolve(from_keywords(settings))
 
 
 def test_the_name_needs_no_build():
@@ -42,7 +42,7 @@ def test_the_name_needs_no_build():
 def test_a_tag_on_docker_hub_is_pinned_and_a_bare_name_is_not(monkeypatch, given, used):
     monkeypatch.setattr(deploy.inspection, "find_digest", lambda *_: IMAGE.digest)
     monkeypatch.setattr(deploy.inspection, "find_labels", lambda *_: {MODEL_LABEL: RESNET50.to_label()})
-    workload, _ = deploy.resolve(from_keywords({"image": given}), may_push=False)
+    workload, _ = deploy.resolve(from_keywords({"image": given}))
     assert str(workload.image) == used and workload.weights_known
 
 

@@ -30,21 +30,6 @@ def resnet50(registry, tmp_path_factory):
     return pushed | {"artifact": folder / pushed["artifact"]}
 
 
-@pytest.fixture
-def gpu_without_a_device(throwaway, namespace):
-    """The node offers a GPU, so the pod is scheduled; but no device plugin hands one over."""
-
-    def offer(count):
-        patch = json.dumps(
-            {"status": {key: {"nvidia.com/gpu": count} for key in ("capacity", "allocatable")}}
-        )
-        namespace.kubectl("patch", "node", "throwaway", "--subresource=status", "--type=merge", "-p", patch)
-
-    offer("1")
-    yield
-    offer("0")
-
-
 def test_the_pod_answers_and_an_update_loses_no_request(namespace, client, registry):
     on_cpu = ["--registry", registry, "--gpus", "0"]
     written = namespace.torchcrate("manifests", *images.RESNET50, *on_cpu).stdout

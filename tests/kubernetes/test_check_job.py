@@ -1,0 +1,104 @@
+"""The parts of ON_CLUSTER that need no cluster, or that the test node cannot bring about."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from tests.kubernetes.workloads import EVERY_OPTION, workload
+from tests.support import REPOSITORY
+from torchcrate.builder.cli import cli, on_cluster
+from torchcrate.builder.errors import InputError, StepError
+from torchcrate.builder.kubernetes import diagnosis, manifests, proof
+from torchcrate.builder.kubernetes.job import check_job
+from torchcrate.builder.kubernetes.kubectl import Cluster
+
+FOLDER = REPOSITORY / "tests/released/0.1.0/folders/classification-onnx"
+CLUSTER = Cluster("there", "vision")
+
+
+def job_of(**settings):
+    made = manifests.objects(workload(name="n" * 40, **settings))
+    return made, check_job(manifests.pod_of(made[0]), "n" * 53, "0123abcd", 900)
+
+
+@pytest.mark.parametrize("kserve", [False, True])
+def test_the_job_has_the_pods_settings_and_nothing_selects_it(kserve):
+    made, job = job_of(**EVERY_OPTION, kserve=kserve, server_env="TORCHCRATE_INSTANCES=2")
+    served, checked = manifests.pod_of(made[0]), job["spec"]["template"]
+    for key in ("nodeSelector", "runtimeClassName", "tolerations", "imagePullSecrets", "securityContext"):
+        assert checked["spec"][key] == served["spec"][key]
+    for key in ("image", "env", "resources", "startupProbe"):
+        assert checked["spec"]["containers"][0][key] == served["spec"]["containers"][0][key]
+    assert not checked["metadata"]["labels"].keys() & served["metadata"]["labels"].keys()
+    assert len(job["metadata"]["name"]) <= 63
+    # Kubernetes would take it for a variable.
+    assert "$" not in checked["spec"]["containers"][0]["command"][2]
+
+
+def start_once(folder, report):
+    """Run the Job's program on the real server, and give the pod as Kubernetes would show it."""
+    program = job_of()[1]["spec"]["template"]["spec"]["containers"][0]["command"][2]
+    serve = ["env", "TORCHCRATE_HOST=127.0.0.1", "TORCHCRATE_PORT=0", sys.executable, "-m"]
+    done = subprocess.run([sys.executable, "-c", program, report, *serve, "torchcrate.serving.main", folder])
+    return ended(report.read_text(), done.returncode)
+
+
+def ended(message, status=0):
+    state = {"terminated": {"exitCode": status, "message": message}}
+    spec = {"nodeName": "gpu-1", "containers": [{"name": "server"}]}
+    return {"spec": spec, "status": {"containerStatuses": [{"name": "server", "state": state}]}}
+
+
+def test_a_pass_on_the_cpu_is_one_only_for_a_cpu_image(tmp_path):
+    pod = start_once(FOLDER, tmp_path / "report")
+    passed = proof.read_proof(pod, CLUSTER, "cpu")
+    assert (passed.device, passed.batch_sizes, passed.node) == ("cpu", (1, 2), "gpu-1")
+    with pytest.raises(StepError, match="this gpu image ran on the CPU of the node gpu-1"):
+        proof.read_proof(pod, CLUSTER, "gpu")
+
+    on_gpu = {"device": "cuda", "device_name": "NVIDIA L4", "driver": "580.65.06"}
+    pod = ended(json.dumps(json.loads((tmp_path / "report").read_text()) | on_gpu))
+    described = on_cluster.describe_device(vars(proof.read_proof(pod, CLUSTER, "gpu")))
+    assert described == "NVIDIA L4, NVIDIA driver 580.65.06"
+
+
+def test_a_wrong_answer_is_explained_as_in_a_rollout(tmp_path):
+    import numpy as np
+
+    folder = shutil.copytree(FOLDER, tmp_path / "model")
+    with np.load(folder / "expected.npz") as stored:
+        changed = {name: value * 2 if value.dtype.kind == "f" else value for name, value in stored.items()}
+    np.savez(folder / "expected.npz", **changed)
+    assert diagnosis.of_pod(start_once(folder, tmp_path / "report")).cause == "the pod failed its self-check"
+
+
+@pytest.mark.parametrize("message", ["", "[]", '{"device": "cuda"}'])
+def test_status_0_without_a_verdict_is_no_pass(message):
+    with pytest.raises(StepError, match="without a verdict"):
+        proof.read_proof(ended(message), CLUSTER, "gpu")
+
+
+def test_a_failed_init_container_is_named():
+    pod = ended("no route to the vault", 3)
+    pod["status"] = {"initContainerStatuses": [pod["status"]["containerStatuses"][0] | {"name": "fetch"}]}
+    assert diagnosis.of_pod(pod).cause == "the pod's container fetch exited with status 3"
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "said"),
+    [
+        ("push --model resnet50", {"NAMESPACE": "Not_Ours", "ON_CLUSTER": "1"}, "REGISTRY is not set"),
+        ("push --model resnet50", {"NAMESPACE": "Not_Ours", "TORCHCRATE_ON_CLUSTER": "1"}, "Not_Ours"),
+        ("smoke image --namespace vision", {}, "--namespace has no use here without --on-cluster"),
+        ("smoke --on-cluster", {}, "Neither IMAGE nor MODEL"),
+        ("push --model resnet50 --registry localhost:1 --on-cluster --gpus 0", {}, "gpu image on a CPU"),
+    ],
+)
+def test_settings_for_the_cluster_count_only_with_the_switch(words, variables, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failure = CliRunner().invoke(cli, words.split(), env=variables).exception
+    assert isinstance(failure, InputError) and said in failure.problem
