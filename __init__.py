@@ -6,7 +6,17 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "StepError", "TorchcrateError", "build_image", "compare", "deploy", "export", "push", "smoke",]
+__all__ = [
+    "InputError",
+    "StepError",
+    "TorchcrateError",
+    "build_image",
+    "compare",
+    "deploy",
+    "export",
+    "push",
+    "smoke",
+]
 
 # These libraries report their use unless told otherwise before they are imported. Every process of
 # torchcrate's, here or in an image, runs this file first.

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from torchcrate.builder.cli.on_cluster import describe_device
 from torchcrate.builder.cli.provenance import describe_provenance
 from torchcrate.builder.cli.summary import describe_recipe
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.cli.on_cluster import describe_device
 from torchcrate.builder.export.accuracy import describe as describe_accuracy
 from torchcrate.builder.image import metadata
 from torchcrate.builder.image.metadata import ModelFacts

@@ -91,8 +91,8 @@ def _unschedulable(said: str) -> Diagnosis:
     if re.search(r"Insufficient \S+/", said):
         cause = NO_FREE_GPU
         remedy = (
-            "Free a GPU or add a node with one (and NVIDIA's device plugin), check GPU_RESOURCE, lower REPLICAS "
-            "or MAX_SURGE, or run on the CPU with GPUS=0."
+            "Free a GPU or add a node with one (and NVIDIA's device plugin), check GPU_RESOURCE, "
+            "lower REPLICAS or MAX_SURGE, or run on the CPU with GPUS=0."
         )
     elif short := re.findall(r"Insufficient (cpu|memory)", said):
         cause = f"no node has enough free {' and '.join(sorted(set(short)))}"

@@ -22,9 +22,11 @@ def check_job(pod: Object, name: str, suffix: str, deadline: int) -> Object:
     metadata, spec = pod["metadata"], pod["spec"]
     # The Service, the Deployment, its autoscaler and the disruption budget all select by these.
     selected = {*labels(name), REVISION_LABEL}
-    metadata["labels"] = {k: v for k, v in metadata["labels"].items() if k not in selected} | {CHECK_LABEL: name}
+    metadata["labels"] = {k: v for k, v in metadata["labels"].items() if k not in selected} | {
+        CHECK_LABEL: name
+    }
     (metadata.get("annotations") or {}).pop("prometheus.io/scrape", None)
-    # Nothing sets this condition, so the pod is never ready, and gets no request from any other Service either.
+    # Nothing sets this condition, so the pod is never ready, and no other Service sends it requests either.
     spec["readinessGates"] = [{"conditionType": CHECK_LABEL}]
     spec |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": 2}
 

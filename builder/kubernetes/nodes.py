@@ -18,7 +18,7 @@ _SHOWN = 5
 
 
 def with_gpu_labels(cluster: Cluster, workload: Workload) -> list[Object]:
-    """The nodes that the pod could land on and that describe their GPU. Empty without the right to list them."""
+    """The nodes that describe their GPU and could take the pod. Empty without the right to list nodes."""
     if not workload.gpus:
         return []
     found = [node for node in cluster.get_if_allowed("nodes") or [] if _gpu(node) != Gpu(None, None)]

@@ -21,8 +21,8 @@ _RIGHTS = (("create", _JOBS), ("get", _JOBS), ("delete", _JOBS), ("list", "pods"
 _REMOVAL_SECONDS = 15
 _WHAT = "The check on the cluster"
 _GPU_IS_TAKEN = (
-    "The check needs a GPU of its own, beside those of the running pods. Free one or add a node with one (and "
-    "NVIDIA's device plugin), check GPU_RESOURCE, or leave ON_CLUSTER out."
+    "The check needs a GPU of its own, beside those of the running pods. Free one or add a node with one "
+    "(and NVIDIA's device plugin), check GPU_RESOURCE, or leave ON_CLUSTER out."
 )
 
 
@@ -105,7 +105,7 @@ def read_proof(pod: Object, cluster: Cluster, built_for: str) -> Proof:
         ) from error
     if built_for == "gpu" and proof.device != "cuda":
         raise StepError(
-            f"{_WHAT} failed: this gpu image ran on the CPU of the node {node}, which proves nothing of a GPU.",
+            f"{_WHAT} failed: this gpu image ran on the CPU of the node {node}, and not on a GPU.",
             "Check that nothing sets TORCHCRATE_DEVICE to cpu or auto in the pod.",
         )
     return proof
@@ -126,7 +126,9 @@ def _remove(cluster: Cluster, name: str) -> None:
     try:
         cluster.run(*delete, "--wait=false", problem=f"Cannot remove job/{name}")
     except StepError as error:
-        progress.warn("%s\nIt expires by itself. To remove it now: %s", error.problem, cluster.command(*delete))
+        progress.warn(
+            "%s\nIt expires by itself. To remove it now: %s", error.problem, cluster.command(*delete)
+        )
         return
     # Whatever comes next may need the pod's GPU.
     ends = time.monotonic() + _REMOVAL_SECONDS

@@ -40,7 +40,7 @@ def _term_holds(term: Object, name: str, labels: Mapping[str, str]) -> bool:
 
 def _holds(rule: Object, labels: Mapping[str, str]) -> bool:
     value, values = labels.get(rule.get("key", "")), list(map(str, rule.get("values") or []))
-    operator = rule.get("operator")
+    operator = str(rule.get("operator"))
     if operator in ("Gt", "Lt"):
         try:
             excess = int(value or "") - int(values[0])

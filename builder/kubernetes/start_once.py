@@ -1,7 +1,7 @@
 """Start the server, wait until it turns ready, and stop it: `start_once.py REPORT COMMAND...`.
 
-This text is the Job's program. It needs only the standard library and the server's log, so it runs in an image
-of any release. REPORT gets the verdict as JSON after a pass, and the reason as text after a failure.
+This text is the Job's program. It needs only the standard library and the server's log, so it runs in an
+image of any release. REPORT gets the verdict as JSON after a pass, and the reason as text after a failure.
 """
 
 import ctypes

@@ -52,12 +52,14 @@ class Upload:
         if not self._existing:
             self._place(self._content.layers[:-_MODEL_LAYERS])
 
-    def finish(self) -> tuple[Manifest, Transfer]:
+    def finish(self, *, tagged: bool = True) -> tuple[Manifest, Transfer]:
+        """Unless `tagged`, only its digest names the manifest."""
         if self._existing:
             return self._existing, Transfer(present=len(self._missing))
         self._place(self._content.layers)
         layers = [self._blobs[layer.diff_id] for layer in self._content.layers]
-        manifest = _put_manifest(self._repository, Blob.of(self._content.config), layers, self._tag)
+        tag = self._tag if tagged else None
+        manifest = _put_manifest(self._repository, Blob.of(self._content.config), layers, tag)
         siblings.announce(self._repository)
         return manifest, self._transfer
 
@@ -158,7 +160,7 @@ class Upload:
         siblings.remember(self._repository, diff_id, blob)
 
 
-def _put_manifest(repository: Repository, config: Blob, layers: Sequence[Blob], tag: str) -> Manifest:
+def _put_manifest(repository: Repository, config: Blob, layers: Sequence[Blob], tag: str | None) -> Manifest:
     # SageMaker takes only Docker's media types, and some registries only OCI's.
     manifest = oci.image_manifest(oci.DOCKER_MANIFEST, config, layers)
     try:

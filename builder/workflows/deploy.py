@@ -6,7 +6,7 @@ from typing import Any
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, TorchcrateError
 from torchcrate.builder.image.metadata import ModelFacts
-from torchcrate.builder.kubernetes import release
+from torchcrate.builder.kubernetes import patch_file, release
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import check_for_kserve, object_name
 from torchcrate.builder.kubernetes.workload import Workload, check_gpus, warn_of_surprises
@@ -14,6 +14,7 @@ from torchcrate.builder.reference import Reference
 from torchcrate.builder.registry import inspection
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.push import PushSettings
+from torchcrate.builder.settings.resolve import fields_of
 from torchcrate.builder.sources.naming import model_name
 from torchcrate.builder.workflows import on_cluster, push, report
 from torchcrate.builder.workflows.export import verified_export
@@ -51,6 +52,8 @@ def check(settings: Settings) -> None:
     """Refuse what cannot work, before anything slow."""
     if settings.model.model:
         check_gpus(settings.model.device, settings.deploy.gpus)
+        if settings.deploy.kube_patch:
+            patch_file.read(name_of(settings), settings.deploy)
     if settings.deploy.kserve and (settings.model.model or settings.model.name):
         check_for_kserve(name_of(settings), settings.deploy.namespace)
     if settings.deploy.image:
@@ -97,7 +100,10 @@ def resolve(settings: Settings, cluster: Cluster | None = None) -> tuple[Workloa
         if not cluster:
             if settings.deploy.grpc:
                 on_cluster.require_grpc(pushed.image.labels, pushed.reference)
-            command = report.next_command("push", settings)
+            typed = (
+                item for item in settings.typed if item.partition("=")[0].lower() not in fields_of("deploy")
+            )
+            command = report.next_command("push", replace(settings, typed=tuple(typed)))
             progress.note("Nothing was pushed. The cluster can pull this digest after: %s", command)
         image, facts = pushed.reference, ModelFacts.of(pushed.image.export.folder)
         details = push.details(settings, pushed)

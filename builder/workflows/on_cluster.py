@@ -1,4 +1,4 @@
-"""The steps in a cluster that `smoke`, `push` and `deploy` share: look at its nodes, and run the check there."""
+"""What `smoke`, `push` and `deploy` do alike in a cluster: look at its nodes, and run the check there."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -22,13 +22,16 @@ def prepare(settings: Settings) -> Cluster:
     """Choose the cluster, and refuse what would stop the check, before anything slow."""
     if settings.model.model:
         _check_device(settings.model.device, settings.deploy.gpus)
-        patch_file.read(object_name(model_name(settings.model)), settings.deploy)
+        if settings.deploy.kube_patch:
+            patch_file.read(object_name(model_name(settings.model)), settings.deploy)
     cluster = Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
     proof.check_access(cluster)
     return cluster
 
 
-def workload_of(settings: Settings, image: Reference, facts: ModelFacts, weights_known: bool = True) -> Workload:
+def workload_of(
+    settings: Settings, image: Reference, facts: ModelFacts, weights_known: bool = True
+) -> Workload:
     name = model_name(settings.model) if settings.model.model or settings.model.name else facts.name
     return Workload(object_name(name), image, facts, settings.deploy, weights_known)
 

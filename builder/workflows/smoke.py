@@ -1,4 +1,4 @@
-"""`smoke` with ON_CLUSTER: get the image into a registry by digest, and check it in the cluster. No tag moves."""
+"""`smoke` with ON_CLUSTER: push the image by digest if needed, and check it in the cluster. No tag moves."""
 
 from contextlib import suppress
 from dataclasses import replace

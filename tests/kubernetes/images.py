@@ -60,7 +60,9 @@ def push_labelled_for_gpu(reference, folder):
 
     def change(_manifest, config):
         labels = config["config"]["Labels"]
-        labels[metadata.MODEL_LABEL] = json.dumps(json.loads(labels[metadata.MODEL_LABEL]) | {"device": "gpu"})
+        labels[metadata.MODEL_LABEL] = json.dumps(
+            json.loads(labels[metadata.MODEL_LABEL]) | {"device": "gpu"}
+        )
         labels |= {metadata.CUDA_LABEL: "13.0", metadata.DRIVER_LABEL: "580"}
 
     return _push_changed(reference, change, "labelled-for-gpu", folder)

@@ -85,7 +85,11 @@ TAINTED = node(taints=[{"key": "team", "value": "ads", "effect": "NoSchedule"}])
         (TAINTED, {"tolerations": [{"key": "team", "value": "vision"}]}, False),
         (TAINTED, {"tolerations": [{"key": "team", "value": "ads"}]}, True),
         (TAINTED, {"tolerations": [{"operator": "Exists", "effect": "NoExecute"}]}, False),
-        (TAINTED, scheduling.with_runtime_class({}, {"scheduling": {"tolerations": [{"operator": "Exists"}]}}), True),
+        (
+            TAINTED,
+            scheduling.with_runtime_class({}, {"scheduling": {"tolerations": [{"operator": "Exists"}]}}),
+            True,
+        ),
         (node(taints=[{"key": "spot", "effect": "PreferNoSchedule"}]), {}, True),
         (node(), requiring(rule("gpu.product", "NotIn", "T4")), False),
         (node(), requiring(rule("gpu.product", "In", "L4"), rule("gpu.compute.major", "Gt", "6")), True),

@@ -71,7 +71,9 @@ def test_the_tag_moves_only_after_the_job_has_passed(namespace, registry, for_gp
         assert f"{name}:cluster-test was not moved" in failed.stderr
         assert (failed.stdout, tags(name), checks(namespace)) == ("", before, [])
 
-        passed = namespace.torchcrate("push", *settings, "--server-env", "TORCHCRATE_SPEED_UPS=warp", "--json")
+        passed = namespace.torchcrate(
+            "push", *settings, "--server-env", "TORCHCRATE_SPEED_UPS=warp", "--json"
+        )
     finally:
         connect().client.images.remove(f"{name}:cluster-test", noprune=True)
     told = json.loads(passed.stdout)

@@ -34,19 +34,19 @@ def docker_archive(content: Content, tags: Sequence[str] = (), skip: int = 0) ->
     )
 
 
-def saved(engine: Engine, image_id: str) -> Content:
+def saved(engine: Engine, image_id: str, what: str = "the base") -> Content:
     """An image of the engine's, copied into the cache."""
 
     def fill(folder: Path) -> None:
-        cache.require_space(folder, 2 * engine.get(image_id)["Size"], "a copy of the base")
+        cache.require_space(folder, 2 * engine.get(image_id)["Size"], f"a copy of {what}")
         archive = folder / "saved.tar"
-        with progress.step("Reading the base's layers"):
+        with progress.step(f"Reading {what}'s layers"):
             with archive.open("wb") as file:
                 file.writelines(engine.save(image_id))
             try:
                 _unpack(archive, folder)
             except (tarfile.TarError, KeyError, ValueError, EOFError) as error:
-                raise UnreadableArchive(f"its archive of the base cannot be read ({error})") from error
+                raise UnreadableArchive(f"its archive of {what} cannot be read ({error})") from error
         archive.unlink()
 
     folder = cache.entry("layers", cache.key_of("saved", image_id, engine.target), fill)
