@@ -11,7 +11,10 @@ MAKEFLAGS += --no-print-directory --no-builtin-rules
 given = $(if $(and $(filter $(1),$(arguments)),$(strip $(value $(1)))),$(2) "$$$(1)")
 flags = $(if $(filter-out 0,$(value JSON)),--json) $(if $(filter-out 0,$(value VERBOSE)),--verbose)
 torchcrate = @set -f; exec .venv/bin/torchcrate $@ $(flags) $(call given,CONFIG,--config) $$ARGS
-pytest = @set -f; PATH="$$PWD/.venv/tools/bin:$$PATH" exec .venv/bin/python -m pytest $$ARGS
+pytest = @set -f; PATH="$$PWD/.venv/tools/bin:$$PATH" exec .venv/bin/python -m pytest $(workers) $$ARGS
+# tests/schedule.py shares the tests out. ARGS=-n0 runs them in one process.
+workers :=
+test test-quick: workers := -n 2 --dist loadgroup --no-loadscope-reorder
 venv := .venv/.installed
 dev := .venv/.installed-dev
 

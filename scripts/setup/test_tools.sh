@@ -17,10 +17,22 @@ if [ ${#missing[@]} -gt 0 ]; then
     if [[ " ${missing[*]} " == *" docker-registry "* ]]; then disable_services docker-registry.service; fi
 fi
 
+from_conda_forge() {
+    local verb=create
+    [ ! -d .venv/tools/conda-meta ] || verb=install
+    echo "Installing $1 from conda-forge into .venv/tools."
+    quietly micromamba $verb --yes --prefix "$PWD/.venv/tools" --override-channels --channel conda-forge "$1"
+}
+
+if ! command -v kubectl >/dev/null; then
+    command -v micromamba >/dev/null ||
+        fail "The tests of KUBE_PATCH need kubectl." "Put kubectl on PATH, or micromamba, which then installs it."
+    from_conda_forge kubernetes-client=1.34
+fi
+
 if ! command -v cosign >/dev/null; then
     if command -v micromamba >/dev/null; then
-        echo "Installing cosign from conda-forge into .venv/tools."
-        quietly micromamba create --yes --prefix "$PWD/.venv/tools" --override-channels --channel conda-forge cosign
+        from_conda_forge cosign
     elif can_install && apt-cache show cosign >/dev/null 2>&1; then
         apt_install cosign
     elif [ -n "${CI:-}" ]; then

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.image.support import build_small, remove
+from tests.image.support import SMALL_TAG, build_small, remove
 from torchcrate.builder.image.engine.docker_api import connect
 
 
@@ -11,8 +11,8 @@ def engine():
 
 @pytest.fixture(scope="session")
 def small(engine, tmp_path_factory):
-    """The --json of a small image: a tiny model on ONNX Runtime."""
-    built = build_small(tmp_path_factory.mktemp("small"), "--tag", "test-small")
+    """The --json of a small image: SqueezeNet on ONNX Runtime."""
+    built = build_small(tmp_path_factory.mktemp("small"), "--tag", SMALL_TAG)
     yield built
     remove(engine, built["image"])
 

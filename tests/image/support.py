@@ -22,7 +22,13 @@ from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.image import ImageSettings
 
 TINY = f"{REPOSITORY}/tests/models/tiny.py:classifier"
-SMALL = ("--model", TINY, "--format", "onnx", "--device", "cpu", "--image-size", "32")
+_ON_CPU = ("--format", "onnx", "--device", "cpu", "--image-size", "32")
+# A factory is exported again by every command, which takes ten seconds. SMALL's export is cached.
+SMALL_FACTORY = ("--model", TINY, *_ON_CPU)
+SMALL = ("--model", "squeezenet1_1", "--weights", "none", "--name", "small", *_ON_CPU)
+OTHER_WEIGHTS = ("--model-args", '{"num_classes": 10}')
+# Both workers may hold the image, and the first to end must leave it to the other.
+SMALL_TAG = f"test-small-{os.getpid()}"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can start an engine or mount a disk")
 
 
@@ -51,10 +57,11 @@ def remove(engine, *images):
 def cache_with(path, *kinds):
     """A new cache that starts with these parts of the usual one, as hard links where it can."""
     for kind in kinds:
-        try:
-            shutil.copytree(cache.folder(kind), path / kind, copy_function=os.link)
-        except shutil.Error:
-            shutil.copytree(cache.folder(kind), path / kind, dirs_exist_ok=True)
+        with cache.locked(kind):  # the other worker may be downloading
+            try:
+                shutil.copytree(cache.folder(kind), path / kind, copy_function=os.link)
+            except shutil.Error:
+                shutil.copytree(cache.folder(kind), path / kind, dirs_exist_ok=True)
     return path
 
 

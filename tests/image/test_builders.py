@@ -6,7 +6,17 @@ import subprocess
 
 import pytest
 
-from tests.image.support import SMALL, build_small, derive, needs_root, remove, shell, small_cache
+from tests.image.support import (
+    OTHER_WEIGHTS,
+    SMALL,
+    SMALL_TAG,
+    build_small,
+    derive,
+    needs_root,
+    remove,
+    shell,
+    small_cache,
+)
 from tests.registry.servers import docker_registry
 from tests.support import free_port, torchcrate
 from torchcrate.builder.image import dockerfile
@@ -85,7 +95,7 @@ def test_an_edit_to_the_final_stage_takes_effect_and_a_bad_one_changes_nothing(
 
     files = {file: file.read_bytes() for file in (tmp_path / built["artifact"]).parent.iterdir()}
     breaking = template(tmp_path, "USER {{ user }}", "RUN rm /model/*.onnx\nUSER {{ user }}")
-    words = (*SMALL, *breaking, "--tag", "test-edit", "--model-args", '{"seed": 1}')
+    words = (*SMALL, *breaking, "--tag", "test-edit", *OTHER_WEIGHTS)
     failed = torchcrate("image", *words, cwd=tmp_path, status=1)
     discard.append(failed.stderr.split()[-2])
     assert "The smoke test failed" in failed.stderr and failed.stdout == ""
@@ -120,7 +130,7 @@ def test_a_lock_pins_the_wheels_on_a_machine_with_another_cache(small, tmp_path)
     assert file.read_text() == text
 
     elsewhere = {"TORCHCRATE_CACHE": small_cache(tmp_path / "cache", small)}
-    result = torchcrate("image", *SMALL, "--tag", "test-small", "--json", cwd=tmp_path, env=elsewhere)
+    result = torchcrate("image", *SMALL, "--tag", SMALL_TAG, "--json", cwd=tmp_path, env=elsewhere)
     assert json.loads(result.stdout)["image_id"] == small["image_id"]
     assert "Resolving" not in result.stderr
 

@@ -58,7 +58,7 @@ def test_an_unchanged_rerun_imports_no_torch_and_starts_nothing(resnet, folder):
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     assert result.stdout == f"{resnet['image']}\n"
     assert not {"torch", "numpy"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "..." not in result.stderr
+    assert [line for line in result.stderr.splitlines() if "..." in line and "Waiting for" not in line] == []
     assert ("NO GPU was exercised" in result.stderr) == (resnet["smoke"]["device"] == "cpu")
 
 

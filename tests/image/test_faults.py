@@ -138,7 +138,8 @@ def test_damage_to_every_cache_entry_and_output_is_mended(daemon, folder, build)
 def test_three_builds_at_once(daemon, build):
     daemon.client.images.remove(build()["image"])
     with ThreadPoolExecutor(3) as pool:
-        same, again, other = pool.map(lambda words: build(*words), [(), (), ("--batch-size", "2")])
+        new = ("--batch-size", "2")
+        same, again, other = pool.map(lambda words: build(*words), [new, new, ()])
     assert same["image_id"] == again["image_id"] != other["image_id"]
     assert sorted(tags(daemon)) == sorted([same["image"], other["image"]])
 

@@ -12,8 +12,8 @@ import pytest
 from uv import find_uv_bin
 
 import torchcrate
-from tests.image.support import SMALL, build_small, needs_root, private_podman, small_cache
-from tests.support import REPOSITORY, TORCHCRATE
+from tests.image.support import SMALL, SMALL_TAG, build_small, needs_root, private_podman, small_cache
+from tests.support import REFERENCE, REPOSITORY, TORCHCRATE
 from torchcrate.builder import cache
 
 pytestmark = pytest.mark.engine
@@ -46,8 +46,10 @@ def clone(scratch):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_new_environment_builds_the_same_image(small, scratch, clone, source):
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, scratch, clone):
+    """Runs the `torchcrate` of a new environment, outside the checkout, and gives its JSON."""
+    source = request.param
     if source == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", "--outdir", scratch / "dist", clone)
     url = next((scratch / "dist").glob("*.whl")).as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
@@ -58,13 +60,30 @@ def test_a_new_environment_builds_the_same_image(small, scratch, clone, source):
         *(*uv, "pip", "install", "--python", venv, "--no-index", "--find-links", cache.folder("wheels")),
         *("--constraints", REPOSITORY / "requirements.lock", f"torchcrate[onnx] @ {url}"),
     )
+    # Without its bytecode, each command would compile torch again.
+    variables = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")}
+
+    def command(*words, **more):
+        program = venv / "bin" / "torchcrate"
+        return json.loads(run(program, *words, "--json", cwd=scratch, env=variables | more))
+
+    return command
+
+
+def test_a_new_environment_builds_the_same_image(small, scratch, installed):
     # The second reuses the export, to save a minute; its files still make the server's layer.
-    variables = {**os.environ, "TORCHCRATE_CACHE": str(scratch / "cache")}
     if not (scratch / "cache").exists():
         small_cache(scratch / "cache", small)
-    words = ("image", *SMALL, "--tag", "test-small", "--json")
-    built = json.loads(run(venv / "bin" / "torchcrate", *words, cwd=scratch, env=variables))
+    built = installed("image", *SMALL, "--tag", SMALL_TAG, TORCHCRATE_CACHE=str(scratch / "cache"))
     assert built["image_id"] == small["image_id"]
+
+
+def test_a_new_environment_does_the_main_job(installed, discard):
+    built = installed("image", "--model", "resnet50", "--tag", "test-installed")
+    discard.append(built["image"])
+    assert built["file"] == "resnet50_gpu_224_1.pt" and built["smoke"]["passed"]
+    best = built["smoke"]["prediction"]["predictions"][:3]
+    assert {item["label"]: item["score"] for item in best} == pytest.approx(REFERENCE, abs=0.005)
 
 
 @needs_root
@@ -87,7 +106,7 @@ def test_a_user_who_is_not_root(small):
         become = ("setpriv", "--reuid=12345", "--regid=12345", f"--groups={socket.stat().st_gid}")
         reading = ("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search")
         variables = {k: v for k, v in os.environ.items() if k not in ("TORCHCRATE_CACHE", "XDG_CACHE_HOME")}
-        words = ("image", *SMALL, "--tag", "test-small", "--json")
+        words = ("image", *SMALL, "--tag", SMALL_TAG, "--json")
         built = run(*become, *reading, *TORCHCRATE, *words, cwd=home, env={**variables, "HOME": home})
     assert json.loads(built)["image_id"] == small["image_id"]
 

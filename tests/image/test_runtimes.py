@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.image.support import SMALL, TINY, build_small, derive, remove, shell
+from tests.image.support import SMALL_FACTORY, TINY, derive, remove, shell
 from tests.models import tiny
 from tests.serving.process import until
 from tests.support import torchcrate, torchcrate_json
@@ -33,8 +33,8 @@ def assert_answers_as_torch(engine, built, **options):
 
 
 def test_an_openvino_image_answers_as_torch_does_and_holds_no_telemetry(engine, tmp_path, discard):
-    torchcrate("lock", *SMALL, "--runtime", "openvino", cwd=tmp_path)
-    built = build_small(tmp_path, "--runtime", "openvino")
+    torchcrate("lock", *SMALL_FACTORY, "--runtime", "openvino", cwd=tmp_path)
+    built = torchcrate_json("image", *SMALL_FACTORY, "--runtime", "openvino", cwd=tmp_path)
     discard.append(built["image"])
     assert built["image"].endswith(":cpu-32-1-onnx-openvino")
     assert "telemetry" not in (tmp_path / "torchcrate.lock").read_text()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.image.support import SMALL, TINY, needs_root
+from tests.image.support import SMALL_FACTORY, TINY, needs_root
 from tests.support import CAT, TORCHCRATE
 from torchcrate.builder.image.engine import containers
 
@@ -75,8 +75,8 @@ def test_the_builder_stays_quiet(isolated, tmp_path):
     [folder] = {file.parent for file in (tmp_path / "out").rglob("*.onnx")}
     _, logs["serve"] = isolated("serve", *TORCHCRATE, "serve", folder, "--json")
     run("predict", *TORCHCRATE, "predict", folder, CAT)
-    run("export", *TORCHCRATE, "export", *SMALL, "--batch-size", "2")
-    run("bench", *TORCHCRATE, "bench", *SMALL, "--repeats", "1")
+    run("export", *TORCHCRATE, "export", *SMALL_FACTORY, "--batch-size", "2")
+    run("bench", *TORCHCRATE, "bench", *SMALL_FACTORY, "--repeats", "1")
     wait_for('"url"', logs["serve"])
     wait_for(HOME_CALL, isolated("bare", sys.executable, "-c", BARE)[1])
 
@@ -90,7 +90,7 @@ def test_openvino_stays_quiet_where_pip_has_installed_its_telemetry(isolated, tm
     install = ["install", "--quiet", "--no-deps", f"--target={tmp_path / 'pip'}", "openvino-telemetry"]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "pip"), prepend=os.pathsep)
-    ours, log = isolated("export", *TORCHCRATE, "export", *SMALL, "--runtime", "openvino")
+    ours, log = isolated("export", *TORCHCRATE, "export", *SMALL_FACTORY, "--runtime", "openvino")
     assert ours.wait() == 0, log()
     bare = isolated("bare", sys.executable, "-c", "import openvino, time; time.sleep(3600)")[1]
     wait_for("asked www.google-analytics.com", bare)

@@ -8,9 +8,10 @@ from contextlib import suppress
 import pytest
 from docker.errors import APIError
 
+from tests.image.support import OTHER_WEIGHTS, SMALL
 from tests.registry.images import raw_manifest, skopeo, tags_of
 from tests.registry.proxy import refusal
-from tests.support import REPOSITORY, torchcrate, torchcrate_json
+from tests.support import torchcrate, torchcrate_json
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.image import save
 from torchcrate.builder.image.engine import docker_api
@@ -18,10 +19,6 @@ from torchcrate.builder.reference import Reference
 from torchcrate.builder.registry import oci
 from torchcrate.builder.settings.resolve import from_keywords, resolve
 from torchcrate.builder.workflows import push, report
-
-TINY = f"{REPOSITORY}/tests/models/tiny.py:classifier"
-SMALL = ("--model", TINY, "--format", "onnx", "--device", "cpu", "--image-size", "32")
-TUNED = ("--model-args", '{"seed": 1}')
 
 
 @pytest.fixture
@@ -101,7 +98,7 @@ def test_from_a_build_to_a_registry_and_an_archive(local, proxy, team, tmp_path)
         return torchcrate(command, *SMALL, "--tag", team, *words, cwd=tmp_path, **options)
 
     registry = ("--registry", f"{proxy.host}/{team}")
-    built = json.loads(run("image", *TUNED, "--json").stdout)
+    built = json.loads(run("image", *OTHER_WEIGHTS, "--json").stdout)
     name = f"{proxy.host}/{team}/{built['image']}"
     assert "passed on cpu" in torchcrate("inspect", built["image"]).stdout
 
@@ -114,14 +111,14 @@ def test_from_a_build_to_a_registry_and_an_archive(local, proxy, team, tmp_path)
     assert local.find(name) is None
     assert not any(request.uploads or request.writes_manifest for request in proxy.requests)
 
-    planned = run("manifests", *TUNED, *registry).stdout
-    printed = run("push", *TUNED, *registry).stdout
+    planned = run("manifests", *OTHER_WEIGHTS, *registry).stdout
+    printed = run("push", *OTHER_WEIGHTS, *registry).stdout
     assert re.fullmatch(rf"{Reference.parse(name).name}@sha256:[0-9a-f]{{64}}\n", printed)
     assert printed.endswith(f"@{oci.digest_of(raw_manifest(name))}\n")
     assert printed.strip() in planned
 
     proxy.requests.clear()
-    again = json.loads(run("push", *TUNED, *registry, "--json").stdout)
+    again = json.loads(run("push", *OTHER_WEIGHTS, *registry, "--json").stdout)
     assert (again["reference"], again["image"], again["smoke"]["passed"]) == (printed.strip(), name, True)
     assert proxy.writes == []
 
@@ -130,7 +127,7 @@ def test_from_a_build_to_a_registry_and_an_archive(local, proxy, team, tmp_path)
     components = {item["name"] for item in torchcrate_json("inspect", name, "--sbom")["components"]}
     assert {"libc6", "onnxruntime", built["name"]} <= components
 
-    archive = tmp_path / run("save", *TUNED).stdout.strip()
+    archive = tmp_path / run("save", *OTHER_WEIGHTS).stdout.strip()
     listed = json.loads(skopeo("inspect", "--config", f"docker-archive:{archive}"))["rootfs"]["diff_ids"]
     archive.unlink()
     assert listed == [layer["diff_id"] for layer in built["layers"]]
