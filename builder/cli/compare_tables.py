@@ -85,11 +85,11 @@ def answers(tally: "Tally") -> str:
         parts.append(table + _more(tally.changed, len(changes)))
     close = f"{tally.within_tolerance:,} within the tolerance for {tally.judge.precision}"
     if tally.within_tolerance:
-        close += f", with a change of up to {tally.largest_within_tolerance:.3g}"
+        close += f", with a CHANGE of up to {tally.largest_within_tolerance:.3g}"
     lines = [
         f"The answers differ for {tally.changed:,} of {tally.compared:,} pictures.",
         f"Of the others, {tally.identical:,} are identical and {close}." * (tally.changed < tally.compared),
-        f"A change is {tally.judge.measure}." * (tally.identical < tally.compared),
+        f"CHANGE is {tally.judge.measure}." * (tally.identical < tally.compared),
         f"Pictures that neither folder answers: {tally.failed:,}." * bool(tally.failed),
         f"Files skipped as hidden or no pictures: {tally.skipped:,}." * bool(tally.skipped),
     ]

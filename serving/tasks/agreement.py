@@ -20,7 +20,7 @@ def slack(info: ModelInfo) -> int:
 
 def without_cause(difference: str) -> str:
     """Some differences end with the likely mistake in an export, which says nothing of two versions."""
-    return re.sub(r", (as after|so) [a-z ]+$", "", difference)
+    return re.sub(r""", (as after|so) [^'"]+$""", "", difference)
 
 
 def other_size(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:

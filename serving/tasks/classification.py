@@ -84,14 +84,13 @@ class Classification(Task):
         worst = max(want, key=lambda index: abs(got[index] - want[index]))
         if abs(got[worst] - want[worst]) <= tolerance:
             return agreement.other_names(ours, theirs, info)
-        detail = f"class {worst} has {got[worst]:.4g} instead of {want[worst]:.4g}"
+        label = next(item["label"] for item in theirs if item["index"] == worst)
+        detail = f"{label!r} (class {worst}) has {got[worst]:.4g} instead of {want[worst]:.4g}"
         if np.allclose(sorted(got.values()), sorted(want.values()), rtol=0, atol=tolerance):
             return f"the classes differ in their order: the scores are the same, but {detail}"
         sums = sum(got.values()), sum(want.values())
-        return (
-            f"the scores differ: {detail}, and they add up to {sums[0]:.3g} where the expected ones add up "
-            f"to {sums[1]:.3g}" + ", as after another activation" * (abs(sums[0] - sums[1]) > tolerance)
-        )
+        cause = f", as after another activation: they add up to {sums[0]:.3g} instead of {sums[1]:.3g}"
+        return f"the scores differ: {detail}" + cause * (abs(sums[0] - sums[1]) > tolerance)
 
     def change(self, new: Answer, old: Answer) -> Change:
         got, want = ({item["index"]: item["score"] for item in each["predictions"]} for each in (new, old))

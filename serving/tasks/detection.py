@@ -40,7 +40,7 @@ class Detection(Task):
     default_fit: Fit | None = "pad"
     has_classes = has_background = dynamic_shapes = drawable = True
     metric = "mAP"
-    change_measure = "the most score that a detection gains or loses, where a moved box loses its share"
+    change_measure = "the most score that a detection gains or loses, counting a moved box by its overlap"
     min_working_pixels = 800 * 1333
 
     def accepts(self, outputs: Outputs) -> bool:
@@ -75,7 +75,7 @@ class Detection(Task):
         return detection_answers.compare(actual, expected, info)
 
     def change(self, new: Answer, old: Answer) -> Change:
-        return Change(detection_answers.distance(new, old))
+        return detection_answers.change(new, old)
 
     def is_empty(self, row: Row) -> bool:
         return "scores" in row and not row["scores"].size

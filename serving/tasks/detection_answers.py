@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.tasks import agreement, masks
-from torchcrate.serving.tasks.base import Answer, Options
+from torchcrate.serving.tasks.base import Answer, Change, Options
 
 _Item = dict[str, Any]
 _PIXELS, _SHARE_OF_SIDE = 2, 0.004  # a box's side may be off by the larger of these
 _FULL_LIST = 100  # detectors keep their best 100 or 300
 _TIED_SHARE = 0.1  # of the detections, at most, may be decided the other way by a near tie
-_SURE_SCORE = 0.5
+_SURE_SCORE, _CLEAR_SCORE = 0.5, 0.25
 _RIVAL_OVERLAP = 0.3  # below any threshold of non-maximum suppression
 _MASK_SHARE = 0.1  # of a box's pixels, for the mask's edge
 
@@ -40,15 +40,21 @@ def compare(actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
     return agreement.other_names(ours, theirs, info) or _other_extras(pairs, reach, slack)
 
 
-def distance(one: Answer, two: Answer) -> float:
-    """The most by which a score exceeds that of its class in the other list, weighted by their overlap."""
-    most, lists = 0.0, (_visible(one), _visible(two))
-    for items, others in (lists, lists[::-1]):
-        boxes, scores, indices = _columns(others)
-        for item in items:
-            kept = scores * _overlaps(boxes, item["box"]) * (indices == item["index"])
-            most = max(most, item["score"] - float(kept.max(initial=0)))
-    return most
+def change(new: Answer, old: Answer) -> Change:
+    """The most by which a score exceeds that of its class in the other list, weighted by their overlap.
+
+    `compare` excuses a few lone boxes if they are thin or unsure. Between versions, a clear one counts.
+    """
+    most, finding = 0.0, None
+    for own, other, state in ((old, new, "is missing"), (new, old, "is new")):
+        (boxes, scores, indices), clear = _columns(_visible(other)), max(_CLEAR_SCORE, _cut_off(other))
+        for item in _visible(own):
+            kept = (scores * _overlaps(boxes, item["box"]) * (indices == item["index"])).max(initial=0)
+            most = max(most, item["score"] - float(kept))
+            if not (finding or kept) and item["score"] > clear and _thickness(item) >= 1:
+                place = item["box"].round(1).tolist()
+                finding = f"the {item['label']!r} at {place}, with a score of {item['score']:.3f}, {state}"
+    return Change(most, finding)
 
 
 def _overlaps(boxes: NDArray[Any], box: NDArray[Any]) -> NDArray[Any]:

@@ -30,6 +30,7 @@ def box(left, score=0.8):
     return {"boxes": [[left, 0, left + 16, 16]], "labels": [1], "scores": [score]}
 
 
+AND_A_SPECK = {"boxes": [[0, 0, 16, 16], [30, 30, 32, 32]], "labels": [1, 1], "scores": [0.8, 0.9]}
 RAMP = np.tile(np.linspace(0, 1, 32), (1, 32, 1))
 # The task, the old and the new outputs, the amount, and the words, or None if the answers agree.
 CASES = [
@@ -39,6 +40,7 @@ CASES = [
     ("classification", [0.501], [0.499], 0.002, "the best class"),
     ("multilabel", [0.9, 0.901], [0.901, 0.9], 0.001, None),
     ("multilabel", [0.9, 0.501], [0.9, 0.499], 0.002, "'class 1' crosses 0.5"),
+    ("multilabel", [0.9, 0.1], [0.9, 0.3], 0.2, "has 0.3 instead of 0.1$"),
     ("embedding", [3, 4], [3, 4.005], 0.001, None),
     ("embedding", [3, 4], [6, 8], 1, "differ in length, 10 instead of 5$"),
     ("embedding", [3, 4], [3, 4, 0], math.inf, "3 values instead of 2"),
@@ -51,7 +53,8 @@ CASES = [
     ("detection", box(0), box(0, 0.805), 0.005, None),
     ("detection", box(0), box(0, 0.5), 0.3, "0.500 instead of 0.800$"),
     ("detection", box(0), box(8), 0.8 * 2 / 3, "the boxes differ"),
-    ("detection", box(0, 0.01), box(0), 0.8, "the detections differ"),
+    ("detection", box(0, 0.01), box(0), 0.8, "is new"),
+    ("detection", AND_A_SPECK, box(0), 0.9, r"at \[30.0, 30.0, 32.0, 32.0\].*is missing"),
 ]
 
 
