@@ -3,7 +3,7 @@
 from torchcrate.builder import cache
 from torchcrate.builder.image.metadata import USER_ID
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, labels
-from torchcrate.builder.kubernetes.resources import resources
+from torchcrate.builder.kubernetes.resources import resources, workers
 from torchcrate.builder.kubernetes.workload import Object, Workload
 from torchcrate.builder.settings.deploy import GPU
 
@@ -104,6 +104,8 @@ def _container(workload: Workload) -> Object:
 def _environment(workload: Workload) -> list[Object]:
     settings = workload.settings
     variables: list[Object] = [{"name": "TORCHCRATE_DEVICE", "value": "gpu" if workload.gpus else "cpu"}]
+    # The memory is sized for these. If its CPU limit were taken off, the server would count the node's cores.
+    variables.append({"name": "TORCHCRATE_WORKERS", "value": str(workers(workload))})
     if workload.facts.device == "gpu" and not workload.gpus:
         # Otherwise NVIDIA's runtime shows all of a node's GPUs to a pod that asked for none.
         variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})

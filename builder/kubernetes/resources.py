@@ -4,10 +4,9 @@ import math
 
 from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.kubernetes.workload import Object, Workload
-from torchcrate.builder.settings.deploy import GPU as GPU
 from torchcrate.serving import runtimes, tasks
 from torchcrate.serving.server.config import Config
-from torchcrate.serving.server.memory import Shares, input_bytes
+from torchcrate.serving.server.memory import WORKER_BYTES, Shares, input_bytes, worker_count
 
 _MIB = 1 << 20
 _CUDA_CONTEXT = 1536 * _MIB
@@ -34,6 +33,13 @@ def resources(workload: Workload) -> Object:
     return {"requests": requests, "limits": limits}
 
 
+def workers(workload: Workload) -> int:
+    """As many as the server would start under the pod's CPU limit."""
+    config, limit = workload.settings.server, workload.settings.cpu or _CPU_LIMIT
+    cores = int(limit[:-1]) // 1000 if limit.endswith("m") else int(float(limit))
+    return worker_count(config, config.threads or cores, bool(workload.gpus))
+
+
 def _working_memory(workload: Workload) -> int:
     facts = workload.facts
     runtime = runtimes.for_format(facts.format, facts.runtime)
@@ -43,7 +49,8 @@ def _working_memory(workload: Workload) -> int:
     # The model makes its outputs even for clients that have left, whom the budget no longer counts.
     batch += facts.batch_size * (facts.output_bytes or 0)
     models = workload.settings.server.instances * (_WEIGHT_COPIES * facts.file_size + batch)
-    return base + (_CUDA_CONTEXT if workload.gpus else 0) + models
+    processes = count * WORKER_BYTES if (count := workers(workload)) > 1 else 0
+    return base + (_CUDA_CONTEXT if workload.gpus else 0) + models + processes
 
 
 def _budget(facts: ModelFacts, config: Config) -> int:

@@ -6,6 +6,7 @@ from tests.kubernetes.test_manifests import container, mebibytes, rendered
 from tests.kubernetes.test_settings import read
 from torchcrate.builder.errors import InputError
 from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.memory import WORKER_BYTES
 
 SPEED_UPS = "TORCHCRATE_SPEED_UPS=default,cuda-graphs"
 
@@ -98,8 +99,25 @@ def test_the_ports_probes_and_grace_period_follow():
         ("TORCHCRATE_BUFFER_MB=2560", 2048),
         ("TORCHCRATE_DECODE_MEMORY_MB=4096", 3072),
         ("TORCHCRATE_INSTANCES=11", 10 * 3 * 97),
+        ("TORCHCRATE_WORKERS=13", 10 * WORKER_BYTES >> 20),
     ],
 )
 def test_the_memory_limit_follows(variable, more):
     usual, raised = (container(**given)["resources"]["limits"] for given in ({}, {"server_env": variable}))
     assert mebibytes(raised["memory"]) >= mebibytes(usual["memory"]) + more
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers"),
+    [
+        ({}, 3),
+        ({"cpu": "500m"}, 1),
+        ({"cpu": "6500m"}, 5),
+        ({"cpu": "8.5", "server_env": "TORCHCRATE_THREADS=5"}, 4),
+        ({"gpus": 0}, 1),
+        ({"gpus": 0, "server_env": "TORCHCRATE_WORKERS=2"}, 2),
+    ],
+)
+def test_the_workers_follow_the_cpu_limit_and_never_the_node(settings, workers):
+    variables = container(**settings)["env"]
+    assert [item["value"] for item in variables if item["name"] == "TORCHCRATE_WORKERS"] == [str(workers)]
