@@ -23,7 +23,6 @@ BASE_LABEL = "dev.torchcrate.base-origin"
 GRPC_LABEL = "dev.torchcrate.grpc"
 
 PORT = 8080
-GRPC_PORT = 8081
 USER_ID = 10001
 
 

@@ -34,6 +34,7 @@ def _options() -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all but gpu")
     add("--gpu", action="store_true", help="the same as the part gpu")
     add("--repeats", type=_count, default=3, help="default: 3")
+    add("--baseline-repeats", type=int, default=1, help="building: of the hand-written pipeline; default: 1")
     add("--seconds", type=_count, default=3, help="of the longest load on a server; default: 3")
     add("--out", type=Path, default=Path("out/benchmark"), help="default: out/benchmark")
     add("--show", action="store_true", help="measure nothing, and print the results that --out holds")

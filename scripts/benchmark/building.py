@@ -6,14 +6,15 @@ import shutil
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import get_args
 
 import pip
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.export.cached import export_model
-from torchcrate.builder.image import layer_contents
+from torchcrate.builder.image import build, layer_contents
 from torchcrate.builder.image.base import selection
 from torchcrate.builder.image.engine.docker_api import connect
 from torchcrate.builder.image.wheels import resolution
@@ -22,60 +23,84 @@ from torchcrate.builder.measure.timing import in_turn
 from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.builder.settings.resolve import from_keywords
 from torchcrate.builder.sources import hub
+from torchcrate.serving import runtimes
+from torchcrate.serving.folder import ModelFolder, Target
 
 from .pipelines import BASELINE, Given, HandWritten, Torchcrate
 from .processes import scratch
 from .results import Ratio, Results, note_list, ratio_table
-from .sandbox import require_tools, sandbox
-
-T = TypeVar("T")
+from .sandbox import Sandbox, require_tools, sandbox
 
 FIRST, SECOND = "resnet50", "resnet18"
 IMAGE, PUSH = "First verified image, empty engine, s", "First push, s"
 BOTH = "From nothing to a pushed image, s"
 ANOTHER, UNCHANGED = "Another model, verified and pushed, s", "Unchanged rerun, s"
 SIZE, MEMORY = "Image size, MB", "Builder's peak memory outside the model worker, MB"
-ONNX = "torchcrate ONNX"
-_PIPELINES: list[type[Torchcrate | HandWritten]] = [Torchcrate, HandWritten]
+ONNX_GPU, ONNX_CPU = "torchcrate ONNX GPU", "torchcrate ONNX CPU"
 
 
 def run(options: Namespace, results: Results) -> None:
     require_tools()
+    results.notes["Repeats"] = f"{options.repeats}; of the hand-written pipeline, {options.baseline_repeats}"
     results.notes["Models"] = f"{FIRST}, then {SECOND}"
+    trials = {
+        _onnx: options.repeats,
+        _in_one_command: options.repeats,
+        _in_two_commands: options.repeats,
+        _hand_written: options.baseline_repeats,
+    }
     with scratch() as folder:
         with progress.step("Gathering the base, the wheels and the weights"):
             given = _gather(folder)
-        for repeat in range(options.repeats):
-            for kind in in_turn(_PIPELINES, repeat):
-                with progress.step(f"Building: {kind.name}, repeat {repeat + 1}"):
-                    _measure(kind, given, results)
+        for repeat in range(max(trials.values())):
+            for trial in in_turn([trial for trial, repeats in trials.items() if repeat < repeats], repeat):
+                title = f"Building: {trial.__name__.replace('_', ' ').strip()}, repeat {repeat + 1}"
+                with progress.step(title), sandbox(given.base_archive) as empty:
+                    engine = empty.docker("info", "--format=Docker {{.ServerVersion}}, {{.Driver}}")
+                    results.notes["Engine"] = engine
+                    trial(given, empty, results)
 
 
-def _measure(kind: type[Torchcrate | HandWritten], given: Given, results: Results) -> None:
-    def timed(measure: str, step: Callable[[str], T], model: str) -> T:
-        os.sync()  # no step pays for the writes of the one before
-        started = time.perf_counter()
-        made = step(model)
-        results.add(measure, kind.name, time.perf_counter() - started)
-        return made
+def _timed(results: Results, measure: str, who: str, step: Callable[[str], str], model: str = FIRST) -> str:
+    os.sync()  # no step pays for the writes of the one before
+    started = time.perf_counter()
+    image = step(model)
+    results.add(measure, who, time.perf_counter() - started)
+    return image
 
-    with sandbox(given.base_archive) as empty:
-        results.notes["Engine"] = empty.docker("info", "--format=Docker {{.ServerVersion}}, {{.Driver}}")
-        pipeline = kind(given, empty)
-        image = timed(IMAGE, pipeline.image, FIRST)
-        results.add(SIZE, kind.name, empty.megabytes(image))
-        timed(PUSH, pipeline.push_built, FIRST)
-        results.add(BOTH, kind.name, sum(results.values((step, kind.name))[-1] for step in (IMAGE, PUSH)))
-        timed(ANOTHER, pipeline.build_and_push, SECOND)
-        timed(UNCHANGED, pipeline.build_and_push, SECOND)
-        if isinstance(pipeline, Torchcrate):
-            results.add(MEMORY, kind.name, pipeline.peak_megabytes)
-            if not results.values((SIZE, ONNX)):
-                pipeline.peak_megabytes = 0
-                results.add(
-                    SIZE, ONNX, empty.megabytes(pipeline.image(FIRST, "--format=onnx", "--device=cpu"))
-                )
-                results.add(MEMORY, ONNX, pipeline.peak_megabytes)
+
+def _step_by_step(pipeline: Torchcrate | HandWritten, empty: Sandbox, results: Results) -> None:
+    who = pipeline.name
+    results.add(SIZE, who, empty.megabytes(_timed(results, IMAGE, who, pipeline.image)))
+    _timed(results, PUSH, who, pipeline.push_built)
+    _timed(results, ANOTHER, who, pipeline.build_and_push, SECOND)
+    _timed(results, UNCHANGED, who, pipeline.build_and_push, SECOND)
+
+
+def _hand_written(given: Given, empty: Sandbox, results: Results) -> None:
+    _step_by_step(HandWritten(given, empty), empty, results)
+    who = HandWritten.name
+    results.add(BOTH, who, sum(results.values((step, who))[-1] for step in (IMAGE, PUSH)))
+
+
+def _in_two_commands(given: Given, empty: Sandbox, results: Results) -> None:
+    _step_by_step(Torchcrate(given, empty), empty, results)
+
+
+def _in_one_command(given: Given, empty: Sandbox, results: Results) -> None:
+    """`push` uploads while the engine loads, so it takes less than the sum of the two commands."""
+    pipeline = Torchcrate(given, empty)
+    _timed(results, BOTH, pipeline.name, pipeline.build_and_push)
+    results.add(MEMORY, pipeline.name, pipeline.peak_megabytes)
+
+
+def _onnx(given: Given, empty: Sandbox, results: Results) -> None:
+    gpu = Torchcrate(given, empty, "--format=onnx", "--device=gpu")
+    results.add(SIZE, ONNX_GPU, empty.megabytes(_timed(results, BOTH, ONNX_GPU, gpu.build_and_push)))
+    results.add(MEMORY, ONNX_GPU, gpu.peak_megabytes)
+    if not results.values((SIZE, ONNX_CPU)):
+        cpu = Torchcrate(given, empty, "--format=onnx", "--device=cpu")
+        results.add(SIZE, ONNX_CPU, empty.megabytes(cpu.image(FIRST)))
 
 
 def _gather(folder: Path) -> Given:
@@ -88,10 +113,23 @@ def _gather(folder: Path) -> Given:
         best_class[model] = exported.report["prediction"]["predictions"][0]["index"]
     engine, settings, archive = connect(), from_keywords({}).image, folder / "base.tar"
     selection.choose(engine, settings.base)
+    _download_wheels(exported.folder, settings)
     name = f"{selection.KEPT_REPOSITORY}:{settings.base.python_version}-amd64"
     with archive.open("wb") as file:
         file.writelines(engine.client.api.get_image(name))
     return Given(name, archive, _context(folder / "context", settings), weights, best_class)
+
+
+def _download_wheels(folder: ModelFolder, settings: ImageSettings) -> None:
+    """Those of every image that is measured, since the sandbox has no network."""
+    onnx = runtimes.for_format("onnx")
+    variants = [folder.info]
+    for device in get_args(Target):
+        requires = tuple((onnx.build_for(device) or onnx).packages)
+        variants.append(replace(folder.info, format="onnx", runtime=None, device=device, requires=requires))
+    for info in variants:
+        needs = build.needs_of(replace(folder, info=info), settings, settings.base.python_version)
+        resolution.fetch(resolution.resolve(needs), needs)
 
 
 def requirements() -> list[str]:
@@ -118,9 +156,11 @@ def markdown(results: Results) -> list[str]:
     theirs, ours = HandWritten.name, Torchcrate.name
     ratios = [
         *(Ratio(m, (m, theirs), (m, ours)) for m in (IMAGE, PUSH, BOTH, ANOTHER, UNCHANGED)),
+        Ratio(f"{BOTH}, ONNX GPU", (BOTH, theirs), (BOTH, ONNX_GPU)),
         Ratio(f"{SIZE}, CUDA", (SIZE, theirs), (SIZE, ours)),
-        Ratio(f"{SIZE}, ONNX", (SIZE, theirs), (SIZE, ONNX)),
+        Ratio(f"{SIZE}, ONNX GPU", (SIZE, theirs), (SIZE, ONNX_GPU)),
+        Ratio(f"{SIZE}, ONNX CPU", (SIZE, theirs), (SIZE, ONNX_CPU)),
     ]
     rows = [ratio.row(results) for ratio in ratios]
-    rows += [[MEMORY, f"{who} {results.shown((MEMORY, who))}", "-"] for who in (ours, ONNX)]
+    rows += [[MEMORY, f"{who} {results.shown((MEMORY, who))}", "-"] for who in (ours, ONNX_GPU)]
     return [note_list(results), ratio_table(rows)]

@@ -46,12 +46,13 @@ class HandWritten:
         given.require_class(model, int(self._sandbox.docker("run", "--rm", name, "python3", "/check.py")))
         return name
 
-    def push_built(self, model: str) -> None:
-        self._sandbox.docker("push", f"{self._sandbox.registry}/{model}")
+    def push_built(self, model: str) -> str:
+        self._sandbox.docker("push", name := f"{self._sandbox.registry}/{model}")
+        return name
 
-    def build_and_push(self, model: str) -> None:
+    def build_and_push(self, model: str) -> str:
         self.image(model)
-        self.push_built(model)
+        return self.push_built(model)
 
 
 class Torchcrate:
@@ -59,33 +60,34 @@ class Torchcrate:
 
     name = "torchcrate"
 
-    def __init__(self, given: Given, sandbox: Sandbox) -> None:
-        self._given, self._sandbox = given, sandbox
+    def __init__(self, given: Given, sandbox: Sandbox, *flags: str) -> None:
+        self._given, self._sandbox, self._flags = given, sandbox, flags
         self.peak_megabytes = 0.0
         own = sandbox.folder / "cache"
         self._env = {**sandbox.env, "TORCHCRATE_CACHE": str(own), "HF_HUB_OFFLINE": "1"}
-        (own / "wheels").mkdir(parents=True)
-        for wheel in cache.folder("wheels").glob("*.whl"):
-            (own / "wheels" / wheel.name).symlink_to(wheel)
+        if not own.exists():
+            (own / "wheels").mkdir(parents=True)
+            for wheel in cache.folder("wheels").glob("*.whl"):
+                (own / "wheels" / wheel.name).symlink_to(wheel)
 
-    def image(self, model: str, *flags: str) -> str:
-        return self._run("image", model, *flags)
+    def image(self, model: str) -> str:
+        return self._run("image", model)
 
-    def build_and_push(self, model: str) -> None:
-        self._run("push", model)
+    def build_and_push(self, model: str) -> str:
+        return self._run("push", model)
 
     push_built = build_and_push
 
-    def _run(self, verb: str, model: str, *flags: str) -> str:
+    def _run(self, verb: str, model: str) -> str:
         command = [*TORCHCRATE, verb, "--json", f"--model={model}", f"--registry={self._sandbox.registry}"]
         with (
-            Program([*command, *flags], self._sandbox.folder, self._env, grace=10) as program,
+            Program([*command, *self._flags], self._sandbox.folder, self._env, grace=10) as program,
             PeakMemory(program, _outside_the_worker) as peak,
         ):
             result = json.loads(program.output())
         self.peak_megabytes = max(self.peak_megabytes, peak.megabytes)
         self._given.require_class(model, result["smoke"]["prediction"]["predictions"][0]["index"])
-        return str(result["image"])
+        return str(result["image_id"])
 
 
 def _outside_the_worker(process: psutil.Process) -> float:
