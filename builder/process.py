@@ -4,11 +4,12 @@ import re
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from os import environ
 from pathlib import Path
 
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.progress import log
+from torchcrate.builder.progress import log, stop_if_cancelled
 
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
 _PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*")
@@ -31,17 +32,27 @@ def run(
     words = [str(word) for word in command]
     log.debug("$ %s", redact(shlex.join(words)))
     try:
-        result = subprocess.run(
-            words,
-            input=stdin,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            env={**environ, **(env or {})},
-        )
+        result = _finished(words, stdin, {**environ, **(env or {})})
     except OSError as error:
         raise StepError(f"{problem}: cannot run {words[0]} ({error.strerror}).", remedy) from error
     if check and result.returncode != 0:
         said = "\n".join((result.stderr.strip() or result.stdout.strip()).splitlines()[-20:])
         raise StepError(f"{problem}:\n{redact(said)}", remedy)
     return result
+
+
+def _finished(words: list[str], stdin: str, env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+    """Unlike `subprocess.run`, it also ends the program when this thread's job is cancelled."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        words, stdin=pipe, stdout=pipe, stderr=pipe, encoding="utf-8", errors="replace", env=env
+    ) as program:
+        try:
+            while True:
+                # Input cannot be taken up again after a timeout.
+                with suppress(subprocess.TimeoutExpired):
+                    output = program.communicate(stdin, timeout=None if stdin else 0.2)
+                    return subprocess.CompletedProcess(words, program.returncode, *output)
+                stop_if_cancelled()
+        finally:
+            program.kill()
