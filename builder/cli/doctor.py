@@ -1,29 +1,42 @@
 """`doctor`: checks of this machine, each with its remedy."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 from torchcrate.builder import cache, process
 from torchcrate.builder.cli import console
-from torchcrate.builder.cli.options import command, single
+from torchcrate.builder.cli.options import command
 from torchcrate.builder.errors import StepError, TorchcrateError
 from torchcrate.builder.image.base import selection
 from torchcrate.builder.image.base.inspect import EMULATION_REMEDY
 from torchcrate.builder.image.engine import containers
 from torchcrate.builder.image.engine.docker_api import Engine, connect
-from torchcrate.builder.image.wheels.cuda import minimum_driver, torch_build
+from torchcrate.builder.image.wheels.cuda import image_build, minimum_driver
 from torchcrate.builder.image.wheels.resolution import installed_version
 from torchcrate.builder.progress import human_size
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.image import BaseSpec, ImageSettings
+from torchcrate.builder.settings.model import ModelSettings
+from torchcrate.builder.settings.resolve import fields_of
 from torchcrate.serving import runtimes
+from torchcrate.serving.runtimes.base import Runtime
 
-# A first CUDA build: wheels and layers in the cache; the archive and the unpacked layers in the engine.
-_CACHE_BYTES = 9_000_000_000
-_ENGINE_BYTES = 10_000_000_000
+
+@dataclass(frozen=True)
+class _Disk:
+    """Of a first build: wheels and layers in the cache; the archive and the unpacked layers in the engine."""
+
+    cache: int
+    engine: int
+    image: str
+
+
+_TORCH_CUDA = _Disk(9_000_000_000, 10_000_000_000, "CUDA image")
+_OWN_CUDA = _Disk(4_500_000_000, 5_500_000_000, "CUDA image without torch")
+_CPU = _Disk(2_000_000_000, 3_000_000_000, "cpu image")
 
 
 @dataclass(frozen=True)
@@ -34,10 +47,10 @@ class Finding:
     remedy: str = ""
 
 
-@command("image")
+@command("image", "model", only=[*fields_of("image"), "device", "format", "runtime"])
 def doctor_command(variants: list[Settings], as_json: bool) -> None:
     """Check the engine, the GPU and its driver, and the disk."""
-    findings = list(examine(single(variants).image))
+    findings = list(examine(variants))
     rows: list[tuple[str, str, str]] = []
     for finding in findings:
         rows.append((finding.check, finding.status, finding.detail))
@@ -48,7 +61,10 @@ def doctor_command(variants: list[Settings], as_json: bool) -> None:
         raise StepError(f"This machine is not ready: see {', '.join(failed)} above.")
 
 
-def examine(settings: ImageSettings) -> Iterator[Finding]:
+def examine(variants: Sequence[Settings]) -> Iterator[Finding]:
+    """For the variant that needs the most."""
+    largest = max(variants, key=lambda variant: _disk_for(variant.model).engine)
+    settings = largest.image
     yield Finding(
         "torch", "ok", f"{installed_version('torch')}, torchvision {installed_version('torchvision')}"
     )
@@ -61,8 +77,20 @@ def examine(settings: ImageSettings) -> Iterator[Finding]:
         yield _platform(engine, settings.base)
     except TorchcrateError as error:
         yield Finding("engine", "failed", error.problem, error.remedy)
-    yield from _gpu(engine, settings)
-    yield from _disks(engine)
+    # A cpu image has no CUDA, so the GPU is judged for the default image.
+    on_gpu = largest.model if largest.model.device == "gpu" else ModelSettings()
+    yield from _gpu(engine, settings, _runtime(on_gpu))
+    yield from _disks(engine, _disk_for(largest.model))
+
+
+def _runtime(model: ModelSettings) -> Runtime:
+    return runtimes.named(model.runtime) if model.runtime else runtimes.for_format(model.format)
+
+
+def _disk_for(model: ModelSettings) -> _Disk:
+    if model.device == "cpu":
+        return _CPU
+    return _OWN_CUDA if _runtime(model).gpu_build else _TORCH_CUDA
 
 
 def _platform(engine: Engine, base: BaseSpec) -> Finding:
@@ -87,8 +115,8 @@ def _platform(engine: Engine, base: BaseSpec) -> Finding:
     return Finding("platform", "ok", f"ran a {base.platform} container{', emulated' if foreign else ''}")
 
 
-def _gpu(engine: Engine | None, settings: ImageSettings) -> Iterator[Finding]:
-    build = torch_build("gpu", settings.cuda, settings.platform)
+def _gpu(engine: Engine | None, settings: ImageSettings, runtime: Runtime) -> Iterator[Finding]:
+    build = image_build(runtime, "gpu", settings.cuda, settings.platform)
     needs = f"Images need driver {build.minimum_driver} or newer (CUDA {build.cuda})." if build.cuda else ""
     missing: Literal["failed", "warning"] = "failed" if settings.require_gpu else "warning"
     if not shutil.which("nvidia-smi"):
@@ -105,8 +133,9 @@ def _gpu(engine: Engine | None, settings: ImageSettings) -> Iterator[Finding]:
         yield Finding("gpu", missing, f"nvidia-smi failed: {said}", "Reinstall the NVIDIA driver, or reboot.")
         return
     if int(major) < (build.minimum_driver or 0):
+        older = "FORMAT=torchscript CUDA=12.6" if runtime.gpu_build else "CUDA=12.6"
         yield Finding(
-            "gpu", missing, f"{name}, driver {driver}", f"{needs} Upgrade it, or build with CUDA=12.6."
+            "gpu", missing, f"{name}, driver {driver}", f"{needs} Upgrade it, or build with {older}."
         )
     else:
         yield Finding("gpu", "ok", f"{name}, driver {driver}")
@@ -134,15 +163,15 @@ def _own_builds(gpu: str, driver: int) -> Iterator[Finding]:
             yield Finding("gpu", "warning", f"{images} does not run on this {gpu}", needs)
 
 
-def _disks(engine: Engine | None) -> Iterator[Finding]:
+def _disks(engine: Engine | None, disk: _Disk = _TORCH_CUDA) -> Iterator[Finding]:
     existing = next(path for path in (cache.root(), *cache.root().parents) if path.exists())
-    needs: dict[int, tuple[Path, int]] = {existing.stat().st_dev: (existing, _CACHE_BYTES)}
+    needs: dict[int, tuple[Path, int]] = {existing.stat().st_dev: (existing, disk.cache)}
     if engine and (folder := engine.data_folder):
         path, needed = needs.get(folder.stat().st_dev, (folder, 0))
-        needs[folder.stat().st_dev] = (path, needed + _ENGINE_BYTES)
+        needs[folder.stat().st_dev] = (path, needed + disk.engine)
     for path, needed in needs.values():
         free = shutil.disk_usage(path).free
-        detail = f"{human_size(free)} free at {path}; a first CUDA image needs about {human_size(needed)}"
+        detail = f"{human_size(free)} free at {path}; a first {disk.image} needs about {human_size(needed)}"
         if free >= needed:
             yield Finding("disk", "ok", detail)
         else:

@@ -36,7 +36,7 @@ def command(
 ) -> Callable[[Callable[..., None]], click.Command]:
     """Use in place of `click.command`. The function gets `as_json`, and `variants` if it names groups.
 
-    `only` limits the flags to the settings that the command has a use for. `on_cluster` adds that switch, and
+    `only` limits the settings, and so the flags, to those that are of use. `on_cluster` adds that switch, and
     all else that describes the pod. Those are read only if it is on, so a stray NAMESPACE harms no other run.
     """
 
@@ -54,7 +54,8 @@ def command(
                     f"--{unused[0].replace('_', '-')} has no use here without --on-cluster.",
                     "Give that too, or leave it out.",
                 )
-            variants = resolve(DEPLOY if switch.check.on_cluster else groups, flags, os.environ, file)
+            read_groups, keys = (DEPLOY, None) if switch.check.on_cluster else (groups, only)
+            variants = resolve(read_groups, flags, os.environ, file, keys)
             named = (f"CONFIG={config}",) if config else ()
             return [replace(v, check=switch.check, typed=(*named, *v.typed, *switch.typed)) for v in variants]
 

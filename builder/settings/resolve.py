@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -57,13 +57,19 @@ def fields_of(*groups: str) -> dict[str, FieldInfo]:
 
 
 def resolve(
-    groups: Iterable[str], flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
+    groups: Iterable[str],
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    file: Path | None,
+    only: Sequence[str] | None = None,
 ) -> list[Settings]:
-    """One `Settings` per variant. Only `groups` are read; the others keep their defaults."""
+    """One `Settings` per variant. What lies outside `groups` or `only` keeps its default."""
     groups = list(groups)
     in_file = _from_file(file) if file else {}
     given: dict[str, Given] = {}
     for key, info in fields_of(*groups).items():
+        if only is not None and key not in only:
+            continue
         candidates = [
             Given(flags.get(key), f"--{key.replace('_', '-')}"),
             *_from_environment(key, info, environment),

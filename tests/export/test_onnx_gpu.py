@@ -1,12 +1,15 @@
 """FORMAT=onnx DEVICE=gpu, as far as it goes with no GPU and no engine."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 from tests.export.making import make, pictures
 from tests.models import tiny
+from tests.support import free_port
 from torchcrate.builder.cli import doctor
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export import formats
@@ -93,8 +96,20 @@ def test_doctor_knows_which_gpus_it_runs_on(monkeypatch, driver, capability, run
 
     monkeypatch.setattr(doctor.shutil, "which", lambda name: name)
     monkeypatch.setattr(doctor.process, "run", nvidia_smi)
-    first, *others = doctor._gpu(None, ImageSettings(cuda="12.6"))
+    first, *others = doctor._gpu(None, ImageSettings(cuda="12.6"), runtimes.named("torch"))
     assert first.status == "ok"
     assert [("FORMAT=onnx" in each.detail, each.status) for each in others] == [(True, "warning")] * (
         not runs
     )
+
+
+@pytest.mark.parametrize(
+    ("formats", "status", "needs"), [("onnx", "ok", "4.50 GB"), ("onnx,export", "warning", "9.00 GB")]
+)
+def test_doctor_asks_for_the_disk_of_the_largest_image(monkeypatch, tmp_path, formats, status, needs):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "torchcrate.yaml").write_text(f"format: [{formats}]\ncheckpoint: not-trained-yet.pt")
+    monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{free_port()}")
+    monkeypatch.setattr(doctor.shutil, "disk_usage", lambda _: SimpleNamespace(free=6e9))
+    disk = json.loads(CliRunner().invoke(doctor.doctor_command, ["--json"]).stdout)["checks"][-1]
+    assert disk["status"] == status and disk["detail"].endswith(needs)

@@ -22,6 +22,7 @@ from torchcrate.builder.installed import version_of
 TORCH_PACKAGES = ("torch", "torchvision")
 # What torch asks for and runs a saved model without, unless the model folder says otherwise.
 OPTIONAL = ("triton", "setuptools", "sympy", "networkx", "jinja2", "fsspec")
+_CUDA_DOWNLOAD_BYTES = 1_500_000_000
 _TORCH_DOWNLOAD_BYTES = 3_200_000_000
 _PARALLEL_DOWNLOADS = 4
 
@@ -165,7 +166,8 @@ def _download(wanted: Sequence[Offer], needs: Needs) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     if any(offer.name.startswith("nvidia-cudnn") for offer in wanted):
-        cache.require_space(staging, _TORCH_DOWNLOAD_BYTES, "the CUDA wheels")
+        size = _TORCH_DOWNLOAD_BYTES if "torch" in needs.packages else _CUDA_DOWNLOAD_BYTES
+        cache.require_space(staging, size, "the CUDA wheels")
     command = [
         *(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--no-input", f"--dest={staging}"),
         f"--python-version={needs.target.python}",
