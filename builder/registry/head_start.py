@@ -26,7 +26,7 @@ class HeadStart:
     def begin(self, exported: Export, reference: Reference, content: Content) -> None:
         if self._repository.registry.settings.push_with == "engine":
             return
-        self._started[content] = future = Future()
+        self._started[content] = future = Future[Upload]()
 
         def run() -> None:
             try:

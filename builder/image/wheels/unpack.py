@@ -67,7 +67,7 @@ def _chunks(wheel: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
             return
         with wheel.open(member) as file:
             yield from iter(partial(file.read, tar.CHUNK), b"")
-    except (zipfile.BadZipFile, igzip_lib.IsalError, struct.error, EOFError) as error:
+    except (zipfile.BadZipFile, isal_zlib.error, struct.error, EOFError) as error:  # type: ignore[misc]
         raise StepError(f"{wheel.filename} is damaged at {member.filename}.", _REMEDY) from error
 
 
