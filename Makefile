@@ -17,9 +17,11 @@ workers :=
 test test-quick: workers := -n 2 --dist loadgroup --no-loadscope-reorder
 venv := .venv/.installed
 dev := .venv/.installed-dev
+quick := not (slow or engine or cluster or gpu)
 
 .PHONY: help setup engine export render image smoke lock predict serve run push inspect save manifests deploy \
-	undeploy compare bench tune doctor clean lint test test-quick test-cluster test-gpu benchmark requirements
+	undeploy compare bench tune doctor clean lint test test-quick test-oldest test-cluster test-gpu \
+	gpu-wheels gpu-report benchmark requirements
 
 help:
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-20s %s\n", $$1, $$2 }' Makefile
@@ -83,13 +85,23 @@ test: engine $(dev) ## All tests that need no cluster or GPU; builds a real imag
 	$(pytest)
 
 test-quick: $(dev) ## The tests that need no engine and no download
-	$(pytest) -m "not (slow or engine or cluster or gpu)"
+	$(pytest) -m "$(quick)"
+
+test-oldest: $(venv) ## The quick tests, on the oldest torch and the newest Python that are supported
+	@scripts/setup/oldest.sh .venv/oldest >&2
+	@set -f; unset PYTHONDONTWRITEBYTECODE; exec .venv/oldest/bin/python -m pytest $$ARGS -m "$(quick)"
 
 test-cluster: engine $(dev) ## Deploy to a throwaway Kubernetes cluster
 	@set -f; exec scripts/cluster/run.sh $$ARGS
 
 test-gpu: $(dev) ## The checks that need an NVIDIA GPU
 	$(pytest) -m gpu
+
+gpu-wheels: $(venv) ## Gather what the GPU report needs on an offline machine
+	@set -f; exec .venv/bin/python -m scripts.gpu.wheels $$ARGS
+
+gpu-report: $(dev) ## Run the GPU checks that need no engine, and the GPU benchmark, into one report
+	@set -f; exec .venv/bin/python -m scripts.gpu.report $$ARGS
 
 benchmark: $(dev) ## Measure against a hand-written pipeline and other servers
 	@set -f; exec .venv/bin/python -m scripts.benchmark $$ARGS
