@@ -70,7 +70,7 @@ predict: $(venv) ## FOLDER=... PICTURE=...: predict with no container
 serve: $(venv) ## FOLDER=... [PORT=...]: serve with no container
 	$(torchcrate)
 
-compare: $(venv) ## A=... B=...: list the weights that differ
+compare: $(venv) ## A=... B=... [PICTURES=folder]: show what differs in weights, settings or answers
 	$(torchcrate)
 
 lint: $(dev) ## ruff, mypy and the import rules

@@ -26,7 +26,7 @@ _LONGEST_OUTPUT = 60_000
 
 
 def stages(work: Path, rehearse: bool) -> list[list[Step]]:
-    """A stage's steps run together. With their grace, the stages take 520 seconds at most."""
+    """A stage's steps run together. With their grace, the stages take 525 seconds at most."""
     python = (sys.executable, "-m")
     model, sizes = ("resnet18", ["1", "2"]) if rehearse else ("resnet50", ["1", "8", "64"])
     pytest = (*python, "pytest", "-m", "gpu", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider")
@@ -47,7 +47,7 @@ def stages(work: Path, rehearse: bool) -> list[list[Step]]:
     benchmark = (*python, "scripts.benchmark", "gpu", "--repeats", "1", "--out", str(work / "benchmark"))
     benchmark += ("--model", model, "--batch-sizes", *sizes, *["--on-cpu", "--seconds", "1"] * rehearse)
     return [
-        [Step("machine", [*python, "scripts.gpu.machine", *["--rehearse"] * rehearse], 40)],
+        [Step("machine", [*python, "scripts.gpu.machine", *["--rehearse"] * rehearse], 45)],
         [*checks, *models],
         *([Step(f"benchmark-{name}", [*benchmark, "--precisions", name], 140)] for name in _PRECISIONS),
     ]

@@ -17,8 +17,8 @@ from torchcrate.builder.errors import InputError, StepError, TorchcrateError
 from .report import REPOSITORY, TARGET_FILE
 
 _TOOLS = ("psutil", "pytest", "pytest-timeout")
-# Large, and used only for gRPC, downloads and images.
-_UNUSED = ("grpcio", "huggingface-hub", "pip", "protobuf", "uv")
+# Large, and used only for gRPC, downloads and choosing an image's wheels.
+_UNUSED = ("grpcio", "huggingface-hub", "protobuf", "uv")
 _PLATFORMS = [f"manylinux_2_{glibc}_x86_64" for glibc in range(28, 4, -1)] + ["manylinux2014_x86_64"]
 _TORCHVISION_AHEAD = 15  # torch 2.11.0 goes with torchvision 0.26.0
 
@@ -91,7 +91,7 @@ def main() -> int:
         console.error(error)
         return error.exit_status
     print(
-        f"{options.out} holds {total:.1f} MB of wheels for Python {options.python} and torch {options.torch}.\n"
+        f"{options.out} holds {total:.1f} MB for Python {options.python} and torch {options.torch}.\n"
         "ONNX's packages are too large to bring, so the ONNX checks run only if the machine has them.\n"
         "Copy the checkout with that folder, and run there:\n"
         f"  python3 -m scripts.gpu.report --wheels {options.out}"
