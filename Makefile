@@ -58,8 +58,13 @@ undeploy: $(venv) ## MODEL=...: remove what deploy made
 doctor clean: $(venv) ## Check this machine; free torchcrate's caches
 	$(torchcrate)
 
-smoke: engine ## IMAGE=...: run an image's self-check
+smoke: engine ## IMAGE=...: run an image's self-check; ON_CLUSTER=1 runs it in the cluster
 	$(torchcrate) $(call given,IMAGE)
+
+# As for deploy. A variable, since the flag is refused without ON_CLUSTER.
+ifneq ($(call given,CONTEXT),)
+smoke push: export TORCHCRATE_KUBE_CONTEXT := $(value CONTEXT)
+endif
 
 inspect: $(venv) ## IMAGE=...: show what an image holds
 	$(torchcrate) $(call given,IMAGE)

@@ -29,6 +29,7 @@ def test_the_server_gives_each_client_its_own_right_answer(tmp_path, values, var
     with started(folder.path, tmp_path, device=WANTED, **variables) as server:
         ready = server.wait_for("ready")
         assert (ready["device"], ready["device_name"]) == (DEVICE, device_name())
+        assert ready["workers"] == variables.get("workers", ready["workers"])
         assert wanted <= set(ready["speed_ups"].split(",")), server.output()
         assert not server.events("speed-up dropped"), server.output()
         assert_right_answers(server)
