@@ -106,6 +106,8 @@ class _AsOnGpu(private_api.TorchDispatchMode):
             raise RuntimeError("mixed devices")
         if name == private_api.TO_COPY and kwargs.get("device") == torch.device("cpu"):
             return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
+        if name == private_api.TRACED_CONVOLUTION:  # torch 2.9 has no meta kernel for it
+            return torch.convolution(*args[:9])
         if name == private_api.ITEM and self.guesses < _MAX_GUESSES:
             self.guesses += 1  # meta tensors hold no values to branch on
             return torch.tensor(self.guess, dtype=args[0].dtype).item()
