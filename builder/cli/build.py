@@ -66,7 +66,7 @@ def smoke_command(variants: list[Settings], image: str | None, as_json: bool) ->
     With --on-cluster it runs in the cluster, and MODEL and REGISTRY may take the place of IMAGE.
     """
     if variants[0].check.on_cluster:
-        _smoke_on_cluster(variants, image and image.strip(), as_json)
+        _smoke_on_cluster(variants, image.strip() if image else variants[0].deploy.image, as_json)
         return
     if image is None:
         raise click.UsageError("Missing argument 'IMAGE'.")
