@@ -26,6 +26,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text).absolute()
+
+
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "make benchmark ARGS=", description="docs/performance.md has the method."
@@ -41,6 +47,8 @@ def _options() -> argparse.Namespace:
     add("--model", default="resnet50", help="serving, scaling, gpu: a classifier; default: resnet50")
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="serving")
     add("--only", nargs="+", choices=_GROUPS, default=_GROUPS, help="serving: these groups of measures")
+    add("--batch", type=_count, default=1, help="serving: also try the model at this batch size")
+    add("--calibrate", type=_folder, metavar="DIR", help="serving: pictures for int8; default: Tux Paint's")
     add("--batch-sizes", nargs="+", type=_count, default=[1, 8, 64], help="gpu; default: 1 8 64")
     add("--precisions", nargs="+", choices=["fp32", "fp16", "bf16"], default=["fp32", "fp16"], help="gpu")
     add("--on-cpu", action="store_true", help="gpu: run the same code without a GPU")

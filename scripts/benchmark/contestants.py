@@ -14,24 +14,29 @@ from .processes import REPOSITORY, TORCHCRATE, Command, free_port
 
 _APPS = f"{__package__}.peers"
 _BATCH_WAIT_MS = 10
-OURS, OURS_ONNX = "torchcrate", "torchcrate ONNX"
-FORMATS = {OURS: "torchscript", OURS_ONNX: "onnx"}
+OURS = "torchcrate"
+SIMD_RESIZE = "simd-resize"
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The cores are shared out among the workers. `optimised` gives a peer channels-last and freezing."""
+    """The cores are shared out among the `copies` of the model: a peer's processes, or our instances.
 
-    workers: int = 1
+    `workers` and `simd` are torchcrate's alone.
+    """
+
+    copies: int = 1
     batch: int = 1
-    optimised: bool = False
+    workers: int = 1
+    simd: bool = False
 
     @property
     def threads(self) -> int:
-        return max(1, cpus.available() // self.workers)
+        return max(1, cpus.available() // self.copies)
 
     def __str__(self) -> str:
-        return f"{self.workers} worker{'s' * (self.workers > 1)}, batch {self.batch}"
+        copies = f"{self.copies} copies" if self.copies > 1 else "1 copy"
+        return f"{copies}, batch {self.batch}" + f", {self.workers} workers" * (self.workers > 1)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Peer:
     packages: tuple[str, ...]
     launch: Callable[[Path, Setup, int, Path], Launch]  # from its Python, setup, port and working folder
     needs: str | None = None
+    waits_for_batches: bool = True
 
     @property
     def missing(self) -> str | None:
@@ -56,7 +62,7 @@ class Peer:
 
 
 def _fastapi(python: Path, setup: Setup, port: int, folder: Path) -> Launch:
-    options = [f"--port={port}", f"--workers={setup.workers}", "--no-access-log", "--timeout-keep-alive=75"]
+    options = [f"--port={port}", f"--workers={setup.copies}", "--no-access-log", "--timeout-keep-alive=75"]
     # uvicorn would take a worker that is busy importing torch, or paused, for dead.
     options.append("--timeout-worker-healthcheck=3600")
     return Launch([python, "-m", "uvicorn", f"{_APPS}.fastapi_app:app", "--host=127.0.0.1", *options])
@@ -79,7 +85,7 @@ def _torchserve(python: Path, setup: Setup, port: int, folder: Path) -> Launch:
     manifest.parent.mkdir(parents=True)
     manifest.write_text(json.dumps({"runtime": "python", "model": model}))
     (manifest.parent.parent / "handler.py").write_text(f"from {_APPS}.torchserve_handler import handle\n")
-    workers = {"minWorkers": setup.workers, "maxWorkers": setup.workers, "responseTimeout": 300}
+    workers = {"minWorkers": setup.copies, "maxWorkers": setup.copies, "responseTimeout": 300}
     batching = {"batchSize": setup.batch, "maxBatchDelay": _BATCH_WAIT_MS if setup.batch > 1 else 0}
     properties = {
         "inference_address": f"http://127.0.0.1:{port}",
@@ -110,7 +116,7 @@ def _torchserve(python: Path, setup: Setup, port: int, folder: Path) -> Launch:
 
 
 PEERS = {
-    "FastAPI": Peer(("fastapi", "uvicorn[standard]"), _fastapi),
+    "FastAPI": Peer(("fastapi", "uvicorn[standard]"), _fastapi, waits_for_batches=False),
     "LitServe": Peer(("litserve",), _litserve),
     "BentoML": Peer(("bentoml",), _bentoml),
     "TorchServe": Peer(("torchserve",), _torchserve, needs="java"),
@@ -118,8 +124,14 @@ PEERS = {
 
 
 def launch(who: str, setup: Setup, model: ModelFolder, port: int, folder: Path) -> Launch:
-    if who in FORMATS:
-        ours = {"TORCHCRATE_DEVICE": "cpu", "TORCHCRATE_INSTANCES": str(setup.workers)}
+    """A peer runs `model` on the runtime that it was exported for."""
+    if who == OURS:
+        ours = {
+            "TORCHCRATE_DEVICE": "cpu",
+            "TORCHCRATE_INSTANCES": str(setup.copies),
+            "TORCHCRATE_WORKERS": str(setup.workers),
+            "TORCHCRATE_SPEED_UPS": f"default,{SIMD_RESIZE}" if setup.simd else "default",
+        }
         return Launch([*TORCHCRATE, "serve", model.path, f"--port={port}"], env=ours)
     made = PEERS[who].launch(venvs.python_with(PEERS[who].packages), setup, port, folder)
     env = {
@@ -130,10 +142,9 @@ def launch(who: str, setup: Setup, model: ModelFolder, port: int, folder: Path) 
         "OMP_NUM_THREADS": str(setup.threads),
         "PEER_FOLDER": str(model.path),
         "PEER_PORT": str(port),
-        "PEER_WORKERS": str(setup.workers),
+        "PEER_WORKERS": str(setup.copies),
         "PEER_THREADS": str(setup.threads),
         "PEER_BATCH": str(setup.batch),
         "PEER_WAIT_MS": str(_BATCH_WAIT_MS),
-        "PEER_OPTIMISED": str(int(setup.optimised)),
     }
     return Launch(made.command, made.route, env | made.env, made.form_field)

@@ -80,9 +80,11 @@ def ratio_table(rows: Iterable[Sequence[str]]) -> str:
     return table([["", "Medians (range)", "Ratio"], *rows])
 
 
-def sample_table(results: Results) -> str:
-    everyone = list(dict.fromkeys(who for measured in results.samples.values() for who in measured))
-    rows = [[measure, *(results.shown((measure, who)) for who in everyone)] for measure in results.samples]
+def sample_table(results: Results, only: Sequence[str] = ()) -> str:
+    """Of all measures, or `only` those."""
+    measures = [measure for measure in results.samples if measure in only or not only]
+    everyone = list(dict.fromkeys(who for measure in measures for who in results.samples[measure]))
+    rows = [[measure, *(results.shown((measure, who)) for who in everyone)] for measure in measures]
     return table([["", *everyone], *rows])
 
 

@@ -1,15 +1,16 @@
 """A running server, and the questions that are put to it."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.measure import load
 from torchcrate.serving.folder import ModelFolder
 
-from .contestants import Setup, launch
+from .contestants import SIMD_RESIZE, Setup, launch
 from .processes import Program, free_port, scratch, total
 from .workloads import Question
 
@@ -47,6 +48,15 @@ class Server:
         if found.failures:
             raise self.program.failure(f"({self.who}, {self.setup}) failed requests, {found.failures}")
         return found
+
+    def metrics(self) -> str:
+        """torchcrate's."""
+        with closing(self.endpoint.connect()) as connection:
+            connection.request("GET", "/metrics")
+            return connection.getresponse().read().decode()
+
+    def batches(self) -> float:
+        return sum(map(float, re.findall(r"^torchcrate_batch_size_count\S* (\S+)", self.metrics(), re.M)))
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -86,6 +96,8 @@ def settle(servers: Sequence[Server], question: Question) -> None:
     """Wait until all their workers have started, which a first answer does not show, and pause them."""
     for server in servers:
         server.first_answer(question)
+        if server.setup.simd and SIMD_RESIZE not in server.metrics():
+            raise server.program.failure(f"has dropped the speed-up {SIMD_RESIZE}")
     processes = [process for server in servers for process in server.program.family()]
 
     def spent() -> float:

@@ -1,83 +1,63 @@
 """torchcrate's server beside FastAPI, LitServe, BentoML and TorchServe."""
 
-import statistics
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
-from typing import TypeVar
 
 from torchcrate.builder import progress
-from torchcrate.builder.measure.bench import time_in_worker
-from torchcrate.builder.measure.running import Subject
-from torchcrate.builder.measure.timing import Effort, in_turn
+from torchcrate.builder.measure.timing import in_turn
 from torchcrate.serving import cpus
 from torchcrate.serving.folder import ModelFolder
 
-from . import venvs, workloads
-from .contestants import FORMATS, OURS, PEERS, Setup
+from . import model_process, photos, quantised, venvs, workloads
+from .contestants import OURS, PEERS, Setup
 from .processes import PeakMemory, scratch
 from .results import Ratio, Results, note_list, number, ratio_table, sample_table, table
-from .server import Server, settle, started
-from .workloads import Question
-
-T = TypeVar("T")
-Export = Callable[[str, int], ModelFolder]
+from .rounds import Contestant, Rounds, Scenario
+from .server import started
+from .workloads import LARGE, SMALL, Question
 
 RATE = "Requests/s, 8 clients"
 LATENCY = "Median latency, 1 client, ms"
-BARE = "Bare model, images/s"
 SMALL_RATE = "Near-free model, 500×375, requests/s"
 LARGE_RATE = "Near-free model, 12 MP, requests/s"
 START = "Start to first right answer, s"
 MEMORY = "Peak memory, 16 clients, 12 MP, MB"
-OPTIMISED = "best peer, optimised"
+ONNX_RUNTIME, OPENVINO, INT8, SIMD = (
+    f"{OURS} {name}" for name in ("ONNX Runtime", "OpenVINO", "int8", "SIMD")
+)
+PEER_ON_OPENVINO = "best peer on OpenVINO"
+_ONNX = {"format": "onnx", "device": "cpu"}
+_EXPORTS = {OURS: {"format": "torchscript"}, ONNX_RUNTIME: _ONNX, OPENVINO: {**_ONNX, "runtime": "openvino"}}
 _CLIENTS = 8
-_BATCHES = (1, 8)
-_SWEEP_RUNS = 3
 
-
-@dataclass(frozen=True)
-class Scenario:
-    measure: str
-    question: Question
-    clients: int
-    seconds: float
-
-    def of(self, server: Server, share: float = 1.0) -> float:
-        found = server.load(self.question, self.clients, self.seconds * share)
-        return found.latency_ms["p50"] if self.measure == LATENCY else found.requests_per_second
-
-    def best(self, values: Mapping[T, float]) -> T:
-        return (min if self.measure == LATENCY else max)(values, key=values.__getitem__)
+Models = Mapping[str, Callable[[int], ModelFolder]]  # for each of our contestants, by batch size
 
 
 def run(options: Namespace, results: Results) -> None:
     peers = _installed(options.peers, results)
     results.notes["Model"] = options.model
-    real, free = cache(workloads.exporter(options.model)), cache(workloads.exporter(workloads.NEAR_FREE))
-    wanted = [(real, format) for format in FORMATS.values()] + [(free, "torchscript")]
-    progress.in_parallel([partial(f, format, batch) for f, format in wanted for batch in _BATCHES], 2)
-    with scratch() as folder:
-        sizes = (workloads.SMALL, workloads.LARGE)
-        small, large = workloads.questions(real("torchscript", 1), folder, *sizes)
-        free_small, free_large = workloads.questions(free("torchscript", 1), folder, *sizes)
-    results.notes["Pictures"] = " and ".join(progress.human_size(len(q.picture)) for q in (small, large))
-    seconds, rounds = options.seconds, _Rounds(results, options.repeats)
+    models = {who: _exporter(options.model, settings) for who, settings in _EXPORTS.items()}
+    free = _exporter(workloads.NEAR_FREE, _EXPORTS[OURS])
+    # All are exported first, so that nothing disturbs a measurement.
+    needs = {
+        "model": [(model, size) for model in models.values() for size in {1, options.batch}],
+        "overhead": [(free, size) for size in (1, _CLIENTS, model_process.BATCH)],
+        "start": [(model, 1) for model in models.values()],
+    }
+    wanted = dict.fromkeys(need for group in options.only for need in needs[group])
+    progress.in_parallel([partial(model, size) for model, size in wanted], 2)
     if "model" in options.only:
-        scenarios = [Scenario(RATE, small, _CLIENTS, seconds), Scenario(LATENCY, small, 1, seconds * 0.4)]
-        with ExitStack() as rounds.stack:
-            rounds.with_the_model(peers, real, scenarios)
+        _with_the_model(options, results, peers, models)
     if "overhead" in options.only:
-        scenarios = [
-            Scenario(SMALL_RATE, free_small, _CLIENTS, seconds * 0.5),
-            Scenario(LARGE_RATE, free_large, _CLIENTS, seconds * 0.5),
-        ]
-        with ExitStack() as rounds.stack:
-            rounds.overhead(peers, free, scenarios)
+        _overhead(options, results, peers, free)
     if "start" in options.only:
-        rounds.from_cold(peers, real, small, large)
+        _from_cold(options, results, peers, models)
+
+
+def _exporter(model: str, settings: Mapping[str, str]) -> Callable[[int], ModelFolder]:
+    return cache(lambda batch_size: workloads.exported(model, batch_size=batch_size, **settings))
 
 
 def _installed(names: Sequence[str], results: Results) -> list[str]:
@@ -93,111 +73,83 @@ def _installed(names: Sequence[str], results: Results) -> list[str]:
     return list(versions)
 
 
-class _Rounds:
-    def __init__(self, results: Results, repeats: int) -> None:
-        self.results, self.repeats = results, repeats
-        self.stack = ExitStack()  # holds the servers that won their sweep
-        self.setups = list(dict.fromkeys([*(Setup(1, batch) for batch in _BATCHES), Setup(cpus.available())]))
+def _questions(model: ModelFolder, *sizes: tuple[int, int]) -> list[Question]:
+    with scratch() as folder:
+        return workloads.questions(model, folder, *sizes)
 
-    def with_the_model(self, peers: Sequence[str], export: Export, scenarios: Sequence[Scenario]) -> None:
-        entries = {who: self._sweep(who, who, self.setups, export, scenarios) for who in [*FORMATS, *peers]}
-        if peers:
-            best = max(peers, key=lambda who: max(self.results.sweeps[f"{who}: {RATE}"].values()))
-            self.results.notes[OPTIMISED.capitalize()] = f"{best}, with the model channels-last and frozen"
-            setups = [replace(setup, optimised=True) for setup in self.setups]
-            entries[OPTIMISED] = self._sweep(OPTIMISED, best, setups, export, scenarios)
-        for _ in self._repeated(entries, scenarios):
-            self._bare(export)
 
-    def overhead(self, peers: Sequence[str], export: Export, scenarios: Sequence[Scenario]) -> None:
-        setups = [setup for setup in self.setups if setup.batch == 1]  # a free model gains nothing
-        entries = {OURS: self._sweep(OURS, OURS, self.setups, export, scenarios)}
-        entries |= {who: self._sweep(who, who, setups, export, scenarios) for who in peers}
-        list(self._repeated(entries, scenarios))
-
-    def from_cold(self, peers: Sequence[str], export: Export, small: Question, large: Question) -> None:
-        """One worker at batch 1, with which each starts soonest and holds least. Nothing else is running."""
-        for repeat in range(self.repeats):
-            for who in in_turn([*FORMATS, *peers], repeat):
-                with started(who, Setup(), _folder(who, Setup(), export)) as server:
-                    self.results.add(START, who, server.first_answer(small))
-                    with PeakMemory(server.program) as peak:
-                        server.load(large, 16, 0)
-                    self.results.add(MEMORY, who, peak.megabytes)
-
-    def _sweep(
-        self, name: str, who: str, setups: Sequence[Setup], export: Export, scenarios: Sequence[Scenario]
-    ) -> dict[str, Server]:
-        """The best server for each measure, warm and paused. The others are ended."""
-        with progress.step(f"Sweeping the settings of {name}"):
-            servers = {s: self.stack.enter_context(started(who, s, _folder(who, s, export))) for s in setups}
-            settle(list(servers.values()), scenarios[0].question)
-            for setup, server in servers.items():
-                with server.awake():
-                    for _ in range(2):  # TorchScript optimises in its first runs
-                        server.load(scenarios[0].question, min(_CLIENTS, 2 * setup.workers * setup.batch), 0)
-            values = {scenario.measure: _tried(servers, scenario) for scenario in scenarios}
-        for measure, found in values.items():
-            self.results.sweeps[f"{name}: {measure}"] = {str(setup): value for setup, value in found.items()}
-        self.results.save()
-        winners = {s.measure: s.best(values[s.measure]) for s in scenarios}
-        for setup in servers.keys() - winners.values():
-            servers[setup].program.end()
-        return {measure: servers[setup] for measure, setup in winners.items()}
-
-    def _repeated(
-        self, entries: dict[str, dict[str, Server]], scenarios: Sequence[Scenario]
-    ) -> Iterator[int]:
-        for repeat in range(self.repeats):
-            for scenario in scenarios:
-                for name in in_turn(list(entries), repeat):
-                    server = entries[name][scenario.measure]
-                    with server.awake():
-                        server.load(scenarios[0].question, 1, 0)  # timers that ran out in the pause fire now
-                        self.results.add(scenario.measure, name, scenario.of(server))
-            yield repeat
-
-    def _bare(self, export: Export) -> None:
-        """The model as the server runs it, with no HTTP or picture, at the better batch size."""
-        subjects = {
-            f"{who}: {batch}": Subject(export(format, batch), ("default",))
-            for who, format in FORMATS.items()
-            for batch in _BATCHES
+def _with_the_model(options: Namespace, results: Results, peers: Sequence[str], models: Models) -> None:
+    int8, gate = quantised.of(options.model, models[OPENVINO](1), options.calibrate or photos.folder())
+    results.notes["int8"] = "; ".join(gate)
+    (in_fp32,), (in_int8,) = (_questions(model, SMALL) for model in (models[OURS](1), int8))
+    asked = dict.fromkeys((RATE, LATENCY), in_fp32)
+    cores = cpus.available()
+    theirs = list(dict.fromkeys([Setup(), Setup(batch=options.batch), Setup(copies=cores)]))
+    ours = list(dict.fromkeys([*theirs, Setup(copies=cores, workers=2)]))
+    scenarios = [Scenario(RATE, _CLIENTS, options.seconds * 0.7), Scenario(LATENCY, 1, options.seconds / 4)]
+    with Rounds(results, scenarios) as rounds:
+        for who, model in models.items():
+            rounds.sweep(Contestant(who, OURS, ours, model, asked))
+        unbatched = [setup for setup in ours if setup.batch == 1]  # another batch size needs another search
+        rounds.sweep(Contestant(INT8, OURS, unbatched, lambda _: int8, dict.fromkeys(asked, in_int8)))
+        rates = {
+            who: rounds.sweep(Contestant(who, who, theirs, lambda _: models[OURS](1), asked)) for who in peers
         }
-        laps = time_in_worker(subjects, Effort(3))
-        for who in FORMATS:
-            self.results.add(BARE, who, max(laps[f"{who}: {n}"].timing.images_per_second for n in _BATCHES))
+        if rates:
+            results.notes["Best peer on OpenVINO"] = best = scenarios[0].best(rates)
+            rounds.sweep(Contestant(PEER_ON_OPENVINO, best, theirs, lambda _: models[OPENVINO](1), asked))
+        rounds.repeat(options.repeats)
 
 
-def _tried(servers: Mapping[Setup, Server], scenario: Scenario) -> dict[Setup, float]:
-    """Short runs in turn: on shared cores, a single one would often pick the wrong setting."""
-    # A batch's wait and a share of the cores can only slow a lone client.
-    runs: dict[Setup, list[float]] = {
-        s: [] for s in servers if scenario.clients > 1 or s.workers == s.batch == 1
-    }
-    for repeat in range(_SWEEP_RUNS if len(runs) > 1 else 1):
-        for setup in in_turn(list(runs), repeat):
-            with servers[setup].awake():
-                runs[setup].append(scenario.of(servers[setup], share=0.2))
-    return {setup: statistics.median(values) for setup, values in runs.items()}
+def _overhead(
+    options: Namespace, results: Results, peers: Sequence[str], free: Callable[[int], ModelFolder]
+) -> None:
+    asked = dict(zip((SMALL_RATE, LARGE_RATE), _questions(free(1), SMALL, LARGE), strict=True))
+    results.notes["Pictures"] = " and ".join(progress.human_size(len(q.picture)) for q in asked.values())
+    cores = cpus.available()
+    ours = [Setup(batch=size, workers=count) for count in (1, max(2, cores)) for size in (1, _CLIENTS)]
+    with Rounds(results, [Scenario(measure, _CLIENTS, options.seconds / 3) for measure in asked]) as rounds:
+        rounds.sweep(Contestant(OURS, OURS, ours, free, asked))
+        rounds.sweep(Contestant(SIMD, OURS, [replace(setup, simd=True) for setup in ours], free, asked))
+        for who in peers:
+            # A wait for a batch costs far more than this model does.
+            batch = 1 if PEERS[who].waits_for_batches else _CLIENTS
+            setups = list(dict.fromkeys([Setup(), Setup(cores), Setup(cores, batch)]))
+            rounds.sweep(Contestant(who, who, setups, lambda _: free(1), asked))
+        rounds.repeat(options.repeats)
+    model = free(model_process.BATCH)
+    model_process.measure(model, asked[SMALL_RATE], options.repeats, options.seconds, results)
 
 
-def _folder(who: str, setup: Setup, export: Export) -> ModelFolder:
-    return export(FORMATS[who], setup.batch) if who in FORMATS else export("torchscript", 1)
+def _from_cold(options: Namespace, results: Results, peers: Sequence[str], models: Models) -> None:
+    """One copy at batch 1, with which each starts soonest and holds least. Nothing else is running."""
+    small, large = _questions(models[OURS](1), SMALL, LARGE)
+    for repeat in range(options.repeats):
+        for who in in_turn([*models, *peers], repeat):
+            with started(who if who in PEERS else OURS, Setup(), models.get(who, models[OURS])(1)) as server:
+                results.add(START, who, server.first_answer(small))
+                with PeakMemory(server.program) as peak:
+                    server.load(large, 16, 0)
+                results.add(MEMORY, who, peak.megabytes)
 
 
 def markdown(results: Results) -> list[str]:
     ratios = [
-        Ratio(m, (m, OURS), results.best(m, PEERS, m in (LATENCY, START, MEMORY))) for m in results.samples
+        Ratio(measure, (measure, who), results.best(measure, PEERS, measure in (LATENCY, START, MEMORY)))
+        for measure, measured in results.samples.items()
+        for who in measured
+        if who.startswith(OURS)
     ]
-    setups = list(dict.fromkeys(setup for sweep in results.sweeps.values() for setup in sweep))
+    shares = [m for m in (RATE, LATENCY) if results.values((m, PEER_ON_OPENVINO))]
+    ratios += [Ratio(f"{m}, the server's share", (m, OPENVINO), (m, PEER_ON_OPENVINO)) for m in shares]
     sweeps = [
-        [name, *(number(sweep[setup]) if setup in sweep else "-" for setup in setups)]
+        [name, "; ".join(f"{number(value)} with {setup}" for setup, value in sweep.items())]
         for name, sweep in results.sweeps.items()
     ]
+    groups = [(RATE, LATENCY, START, MEMORY), (SMALL_RATE, LARGE_RATE), model_process.MEASURES]
     return [
         note_list(results),
         ratio_table(ratio.row(results) for ratio in ratios),
-        sample_table(results),
-        *([table([["Sweep, in short runs", *setups], *sweeps])] if sweeps else []),
+        *(sample_table(results, group) for group in groups if results.samples.keys() & group),
+        *([table([["Sweep", "In short runs"], *sweeps])] if sweeps else []),
     ]

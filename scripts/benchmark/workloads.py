@@ -23,7 +23,7 @@ SCORE_TOLERANCE = 0.01
 
 @dataclass(frozen=True)
 class Question:
-    """A JPEG, and each class's score for it from torchvision's transforms and the plain TorchScript file."""
+    """A JPEG, and each class's score for it from torchvision's transforms and the plain model file."""
 
     picture: bytes
     scores: list[float]

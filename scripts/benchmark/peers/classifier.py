@@ -1,9 +1,10 @@
-"""The model as every peer runs it: torchcrate's TorchScript file, behind torchvision's transforms."""
+"""The model as every peer runs it: the file that torchcrate exported, behind torchvision's transforms."""
 
 import io
 import json
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,33 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+Model = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _torchscript(file: Path, threads: int) -> Model:
+    torch.set_num_threads(threads)
+    model: Model = torch.jit.load(file).eval()
+    return model
+
+
+def _openvino(file: Path, threads: int) -> Model:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report the import
+    import openvino
+
+    torch.set_num_threads(1)  # torch only prepares pictures, and its idle threads would spin
+    options = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "NUM_STREAMS": 1,
+        "ENABLE_CPU_PINNING": False,  # or every process would take the same core
+        "ENABLE_HYPER_THREADING": True,
+    }
+    compiled = openvino.Core().compile_model(file, "CPU", options)
+    return lambda batch: torch.from_numpy(compiled(batch.numpy())[0])
+
 
 class Classifier:
-    def __init__(self, folder: Path, optimised: bool = False) -> None:
+    def __init__(self, folder: Path, threads: int) -> None:
         info = json.loads((folder / "model.json").read_text())
         recipe = info["recipe"]
         interpolation = transforms.InterpolationMode(recipe["interpolation"])
@@ -26,15 +51,12 @@ class Classifier:
             ]
         )
         self._labels = info["labels"]
-        self._layout = torch.channels_last if optimised else torch.contiguous_format
-        self._model = torch.jit.load(folder / info["file"]).eval()
-        if optimised:
-            self._model = torch.jit.freeze(self._model.to(memory_format=self._layout))
+        load = _openvino if info.get("runtime") == "openvino" else _torchscript
+        self._model = load(folder / info["file"], threads)
 
     @classmethod
     def from_environment(cls) -> "Classifier":
-        torch.set_num_threads(int(os.environ["PEER_THREADS"]))
-        return cls(Path(os.environ["PEER_FOLDER"]), os.environ["PEER_OPTIMISED"] == "1")
+        return cls(Path(os.environ["PEER_FOLDER"]), int(os.environ["PEER_THREADS"]))
 
     def prepare(self, picture: bytes) -> torch.Tensor:
         image = Image.open(io.BytesIO(picture))
@@ -43,8 +65,7 @@ class Classifier:
 
     def scores(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         with torch.inference_mode():
-            batch = torch.stack(list(inputs)).contiguous(memory_format=self._layout)
-            return torch.softmax(self._model(batch), dim=1)
+            return torch.softmax(self._model(torch.stack(list(inputs))), dim=1)
 
     def predict(self, inputs: Sequence[torch.Tensor]) -> list[dict[str, Any]]:
         best = self.scores(inputs).topk(5)
@@ -58,8 +79,6 @@ class Classifier:
 
 
 if __name__ == "__main__":  # prints every class's score for each picture: what the answers are held to
-    import sys
-
     folder, *pictures = map(Path, sys.argv[1:])
-    classifier = Classifier(folder)
+    classifier = Classifier(folder, threads=1)
     print(json.dumps(classifier.scores([classifier.prepare(p.read_bytes()) for p in pictures]).tolist()))
