@@ -87,6 +87,14 @@ def test_the_search_finds_the_layer_that_ruins_a_model(one_bad_layer, photos, ru
     assert_answers_as_torch(made.folder, tmp_path)
 
 
+def test_one_search_does_for_every_runtime_and_batch_size(good, photos, tmp_path, monkeypatch):
+    first = in_int8(good, photos).folder
+    monkeypatch.delattr(search, "layers_to_leave")
+    other = in_int8(make(tmp_path, colours.model(), batch_size=8, **ONNX), photos, "openvino")
+    assert (other.folder.info.batch_size, other.report["int8"]["runtime"]) == (8, "OpenVINO")
+    assert other.folder.model_file.read_bytes() == first.model_file.read_bytes()
+
+
 def test_the_gate_refuses_a_ruined_model(photos, tmp_path):
     ruined = make(tmp_path, colours.model(ruined=range(1, colours.LAYERS)), **ONNX)
     with pytest.raises(StepError, match=r"of 60 confident held-out pictures .* below MIN_AGREEMENT=0.95"):

@@ -31,7 +31,7 @@ def export(settings: ModelSettings, exported: Callable[[ModelSettings], Export],
 
     def fill(path: Path) -> None:
         cache.require_space(path, 3 * folder.model_file.stat().st_size, "quantising")
-        arguments = (folder, [*pictures.values()], settings.min_agreement, path / _FOLDER)
+        arguments = (folder, [*pictures.values()], settings.min_agreement, path / _FOLDER, software)
         with progress.step(f"Quantising {folder.info.name}"):
             report = worker.call(f"{__name__}.run:write_folder", *arguments, **environment)
         (path / _REPORT).write_text(json.dumps(report))

@@ -1,5 +1,7 @@
 """The worker's side: search, gate, and write the int8 model folder. It needs no torch."""
 
+import json
+import shutil
 import statistics
 import tempfile
 import time
@@ -10,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcrate.builder import progress
+from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.quantise import PRECISION, pictures, search, stored
 from torchcrate.builder.export.quantise.qdq import Layer, Quantiser
@@ -26,15 +28,62 @@ _PROBES = 8  # pictures on which a layer's harm is measured
 # pictures that set the ranges, so the held-out ones do worse.
 _ALLOWANCE = 0.25
 _TIMED_RUNS = 5
+_FILE, _LAYERS = "int8.onnx", "layers.json"
 
 
-def write_folder(fp32: ModelFolder, files: Sequence[Path], minimum: float, path: Path) -> dict[str, Any]:
+def write_folder(
+    fp32: ModelFolder, files: Sequence[Path], minimum: float, path: Path, software: str
+) -> dict[str, Any]:
     """Fill the folder `path`, and return what changes in the report. Raises StepError below `minimum`."""
-    predictor, original = Predictor.of(fp32), _loaded(fp32)
+    # The search is the slow part. It runs on the quantiser's own runtime, so that one search does for every
+    # runtime and batch size. Only the gate needs the runtime that will serve.
+    usual = ModelFolder(fp32.path, replace(fp32.info, runtime=None))
+    predictor = Predictor.of(fp32)
     with progress.step(f"Running the fp32 file on {len(files)} pictures"):
-        split = pictures.split(predictor, original, files, minimum)
+        split = pictures.split(predictor, _loaded(usual), files, minimum)
+    inputs = pictures.digests(fp32, (picture.file for picture in split.calibration))
+    model_key = (cache.file_sha256(fp32.model_file), fp32.info.task, fp32.info.probabilities)
+    key = cache.key_of(_FILE, model_key, inputs, len(split.search), minimum, software)
+    searched = cache.entry("models", key, lambda entry: _search(usual, split, minimum, entry))
+    layers, left_out = json.loads((searched / _LAYERS).read_bytes())
     path.mkdir()
     draft = ModelFolder(path, replace(fp32.info, precision=PRECISION))
+    shutil.copyfile(searched / _FILE, draft.model_file)
+    model = _loaded(draft)
+    with progress.step(f"Checking the int8 file on {len(split.held_out)} held-out pictures"):
+        count, total = pictures.agreeing(predictor, model, split.held_out), len(split.held_out)
+    if count / total < minimum:
+        raise StepError(
+            f"int8 changes the model's answers: {count} of {total} confident held-out pictures "
+            f"({count / total:.1%}) keep their best class, below MIN_AGREEMENT={minimum:g}. The search left "
+            f"{len(left_out)} of {layers} layers in fp32. Nothing was tagged or pushed.",
+            "Use PRECISION=fp32, or give CALIBRATE more pictures. Lower MIN_AGREEMENT only if you accept "
+            "that loss.",
+        )
+    folder = stored.complete(draft, fp32, model, [picture.row for picture in split.held_out])
+    verdict = selfcheck.check(_loaded(folder), folder)
+    if not verdict.passed:
+        raise StepError(f"The int8 file fails its self-check. {verdict.reason}", "Use PRECISION=fp32.")
+    batch = np.repeat(selfcheck.read_proof(fp32)[0].array[None], fp32.info.batch_size, axis=0)
+    found = {
+        "runtime": runtimes.for_format(folder.info.format, folder.info.runtime).title,
+        "agreement": count / total,
+        "minimum": minimum,
+        "agreeing": count,
+        "held_out": total,
+        "calibrated_on": len(split.calibration),
+        "copies": split.copies,
+        "layers": layers,
+        "left_in_fp32": left_out,
+        "images_per_second": _rates({"fp32": _loaded(fp32), PRECISION: model}, batch),
+    }
+    return {PRECISION: found, "prediction": verdict.prediction}
+
+
+def _search(fp32: ModelFolder, split: pictures.Split, minimum: float, path: Path) -> None:
+    """Write the int8 file, with the number of its layers and the names of those that are left in fp32."""
+    predictor = Predictor.of(fp32)
+    draft = ModelFolder(path, replace(fp32.info, precision=PRECISION, file=_FILE))
     quantiser = _calibrated(fp32, predictor, split.calibration, path)
 
     def with_int8(layers: Sequence[Layer]) -> Model:
@@ -57,35 +106,8 @@ def write_folder(fp32: ModelFolder, files: Sequence[Path], minimum: float, path:
 
     with progress.step("Searching for the layers to leave in fp32"):
         left_out = search.layers_to_leave(quantiser.layers, harm, agreement, 1 - _ALLOWANCE * (1 - minimum))
-    model = with_int8([layer for layer in quantiser.layers if layer not in left_out])
-    with progress.step(f"Checking the int8 file on {len(split.held_out)} held-out pictures"):
-        count, total = pictures.agreeing(predictor, model, split.held_out), len(split.held_out)
-    if count / total < minimum:
-        raise StepError(
-            f"int8 changes the model's answers: {count} of {total} confident held-out pictures "
-            f"({count / total:.1%}) keep their best class, below MIN_AGREEMENT={minimum:g}. The search left "
-            f"{len(left_out)} of {len(quantiser.layers)} layers in fp32. Nothing was tagged or pushed.",
-            "Use PRECISION=fp32, or give CALIBRATE more pictures. Lower MIN_AGREEMENT only if you accept "
-            "that loss.",
-        )
-    folder = stored.complete(draft, fp32, model, [picture.row for picture in split.held_out])
-    verdict = selfcheck.check(_loaded(folder), folder)
-    if not verdict.passed:
-        raise StepError(f"The int8 file fails its self-check. {verdict.reason}", "Use PRECISION=fp32.")
-    batch = np.repeat(probes[0][0][None], fp32.info.batch_size, axis=0)
-    found = {
-        "runtime": runtimes.for_format(folder.info.format, folder.info.runtime).title,
-        "agreement": count / total,
-        "minimum": minimum,
-        "agreeing": count,
-        "held_out": total,
-        "calibrated_on": len(split.calibration),
-        "copies": split.copies,
-        "layers": len(quantiser.layers),
-        "left_in_fp32": [layer.name for layer in left_out],
-        "images_per_second": _rates({"fp32": original, PRECISION: model}, batch),
-    }
-    return {PRECISION: found, "prediction": verdict.prediction}
+    quantiser.write([layer for layer in quantiser.layers if layer not in left_out], draft.model_file)
+    (path / _LAYERS).write_text(json.dumps([len(quantiser.layers), [layer.name for layer in left_out]]))
 
 
 def _loaded(folder: ModelFolder) -> Model:
