@@ -15,23 +15,13 @@ import click
 from torchcrate.builder import progress
 from torchcrate.builder.cli import console
 from torchcrate.builder.cli.matrix import for_each
-from torchcrate.builder.cli.options import EXPORT, command
+from torchcrate.builder.cli.options import EXPORT, PrefixedOption, command
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.export.cached import CAT
 from torchcrate.builder.measure import axes, bench, load, tune, tune_output
 from torchcrate.builder.measure.timing import Timing
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import report
-
-
-class _Option(click.Option):
-    """`--url` is also TORCHCRATE_URL and `make bench URL=...`. A bare URL in the shell is someone else's."""
-
-    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        name = str(self.name).upper()
-        bare = name == "MAX_LATENCY_MS" or name in os.environ.get("TORCHCRATE_MAKE_ARGUMENTS", "").split()
-        values = (os.environ.get(key, "").strip() for key in [f"TORCHCRATE_{name}", *([name] * bare)])
-        return next(filter(None, values), None)
 
 
 class _Positive(click.ParamType[float]):
@@ -44,7 +34,7 @@ class _Positive(click.ParamType[float]):
         return float(number)
 
 
-_option = partial(click.option, cls=_Option, show_default=True)
+_option = partial(click.option, cls=PrefixedOption, show_default=True)
 
 
 def _repeats(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -140,7 +130,13 @@ def _bench_server(url: str, picture: Path | None, clients: int, duration: float,
 
 @command(*EXPORT)
 @_repeats(5)
-@_option("--max-latency-ms", type=_Positive(), default=1000.0, help="The limit on a batch's p99 latency.")
+@_option(
+    "--max-latency-ms",
+    envvar="MAX_LATENCY_MS",
+    type=_Positive(),
+    default=1000.0,
+    help="The limit on a batch's p99 latency.",
+)
 def tune_command(variants: list[Settings], repeats: int | None, max_latency_ms: float, as_json: bool) -> None:
     """Find the batch size, precision, format and runtime with the most images/s on this machine.
 

@@ -24,9 +24,7 @@ SMALL_RATE = "Near-free model, 500×375, requests/s"
 LARGE_RATE = "Near-free model, 12 MP, requests/s"
 START = "Start to first right answer, s"
 MEMORY = "Peak memory, 16 clients, 12 MP, MB"
-ONNX_RUNTIME, OPENVINO, INT8, SIMD = (
-    f"{OURS} {name}" for name in ("ONNX Runtime", "OpenVINO", "int8", "SIMD")
-)
+ONNX_RUNTIME, OPENVINO, SIMD = (f"{OURS} {name}" for name in ("ONNX Runtime", "OpenVINO", "SIMD"))
 PEER_ON_OPENVINO = "best peer on OpenVINO"
 _ONNX = {"format": "onnx", "device": "cpu"}
 _EXPORTS = {OURS: {"format": "torchscript"}, ONNX_RUNTIME: _ONNX, OPENVINO: {**_ONNX, "runtime": "openvino"}}
@@ -79,19 +77,17 @@ def _questions(model: ModelFolder, *sizes: tuple[int, int]) -> list[Question]:
 
 
 def _with_the_model(options: Namespace, results: Results, peers: Sequence[str], models: Models) -> None:
-    int8, gate = quantised.of(options.model, models[OPENVINO](1), options.calibrate or photos.folder())
-    results.notes["int8"] = "; ".join(gate)
-    (in_fp32,), (in_int8,) = (_questions(model, SMALL) for model in (models[OURS](1), int8))
-    asked = dict.fromkeys((RATE, LATENCY), in_fp32)
+    asked = dict.fromkeys((RATE, LATENCY), *_questions(models[OURS](1), SMALL))
     cores = cpus.available()
     theirs = list(dict.fromkeys([Setup(), Setup(batch=options.batch), Setup(copies=cores)]))
     ours = list(dict.fromkeys([*theirs, Setup(copies=cores, workers=2)]))
     scenarios = [Scenario(RATE, _CLIENTS, options.seconds * 0.7), Scenario(LATENCY, 1, options.seconds / 4)]
+    int8 = [_in_int8(options, results, who, models[who](1), ours) for who in (ONNX_RUNTIME, OPENVINO)]
     with Rounds(results, scenarios) as rounds:
         for who, model in models.items():
             rounds.sweep(Contestant(who, OURS, ours, model, asked))
-        unbatched = [setup for setup in ours if setup.batch == 1]  # another batch size needs another search
-        rounds.sweep(Contestant(INT8, OURS, unbatched, lambda _: int8, dict.fromkeys(asked, in_int8)))
+        for contestant in int8:
+            rounds.sweep(contestant)
         rates = {
             who: rounds.sweep(Contestant(who, who, theirs, lambda _: models[OURS](1), asked)) for who in peers
         }
@@ -99,6 +95,17 @@ def _with_the_model(options: Namespace, results: Results, peers: Sequence[str], 
             results.notes["Best peer on OpenVINO"] = best = scenarios[0].best(rates)
             rounds.sweep(Contestant(PEER_ON_OPENVINO, best, theirs, lambda _: models[OPENVINO](1), asked))
         rounds.repeat(options.repeats)
+
+
+def _in_int8(
+    options: Namespace, results: Results, who: str, fp32: ModelFolder, setups: Sequence[Setup]
+) -> Contestant:
+    """Its answers are held to its own file's, which the gate has compared with fp32."""
+    name = f"{who} int8"
+    folder, gate = quantised.of(options.model, fp32, options.calibrate or photos.folder())
+    results.notes[name] = "; ".join(gate)
+    asked = dict.fromkeys((RATE, LATENCY), *_questions(folder, SMALL))
+    return Contestant(name, OURS, [setup for setup in setups if setup.batch == 1], lambda _: folder, asked)
 
 
 def _overhead(

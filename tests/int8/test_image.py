@@ -26,16 +26,17 @@ END
 """
 
 
-def test_an_int8_image_answers(engine, discard, tmp_path):  # noqa: F811
+@pytest.mark.parametrize(("runtime", "suffix"), [("onnxruntime", ""), ("openvino", "-openvino")])
+def test_an_int8_image_answers(engine, discard, tmp_path, runtime, suffix):  # noqa: F811
     (tmp_path / "labels.txt").write_text("red\ngreen\nblue")
     built = torchcrate_json(
         *("image", "--model", f"{colours.__file__}:model", "--model-args", '{"ruined": [3]}'),
         *("--weights", "none", "--name", "colours", "--labels", "labels.txt", "--image-size", "32"),
-        *("--format", "onnx", "--device", "cpu", "--precision", "int8"),
+        *("--format", "onnx", "--device", "cpu", "--precision", "int8", "--runtime", runtime),
         *("--calibrate", colours.pictures(tmp_path / "photos")),
         cwd=tmp_path,
     )
     discard.extend([built["image"], built["image_id"]])
-    assert built["image"] == "colours:cpu-32-1-int8-onnx"
+    assert built["image"] == f"colours:cpu-32-1-int8-onnx{suffix}"
     assert built["verification"]["int8"]["left_in_fp32"] == ["conv3"]
     assert json.loads(shell(engine, built["image_id"], ASK)) == ["blue", "red", "green"]

@@ -37,6 +37,18 @@ def _openvino(file: Path, threads: int) -> Model:
     return lambda batch: torch.from_numpy(compiled(batch.numpy())[0])
 
 
+def _onnxruntime(file: Path, threads: int) -> Model:
+    """No peer serves on it. It gives the answers that an int8 file is held to."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(file, disabled_optimizers=["WeightBiasQuantization"])
+    return lambda batch: torch.from_numpy(session.run(None, {"input": batch.numpy()})[0])
+
+
+_LOADERS = {"torchscript": _torchscript, "openvino": _openvino, "onnx": _onnxruntime}
+
+
 class Classifier:
     def __init__(self, folder: Path, threads: int) -> None:
         info = json.loads((folder / "model.json").read_text())
@@ -51,7 +63,7 @@ class Classifier:
             ]
         )
         self._labels = info["labels"]
-        load = _openvino if info.get("runtime") == "openvino" else _torchscript
+        load = _LOADERS[info.get("runtime") or info["format"]]
         self._model = load(folder / info["file"], threads)
 
     @classmethod
