@@ -17,7 +17,7 @@ from .processes import compile_libraries, forget_settings
 from .results import Results, machine
 
 PARTS = {"building": building, "serving": serving, "scaling": scaling, "gpu": gpu}
-_GROUPS = ["model", "overhead", "start"]
+_GROUPS = ["model", "overhead", "process", "start"]
 
 
 def _count(text: str) -> int:

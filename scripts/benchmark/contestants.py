@@ -22,13 +22,14 @@ SIMD_RESIZE = "simd-resize"
 class Setup:
     """The cores are shared out among the `copies` of the model: a peer's processes, or our instances.
 
-    `workers` and `simd` are torchcrate's alone.
+    `workers`, `simd` and `one_thread` are torchcrate's alone.
     """
 
     copies: int = 1
     batch: int = 1
     workers: int = 1
     simd: bool = False
+    one_thread: bool = False
 
     @property
     def threads(self) -> int:
@@ -131,6 +132,7 @@ def launch(who: str, setup: Setup, model: ModelFolder, port: int, folder: Path) 
             "TORCHCRATE_INSTANCES": str(setup.copies),
             "TORCHCRATE_WORKERS": str(setup.workers),
             "TORCHCRATE_SPEED_UPS": f"default,{SIMD_RESIZE}" if setup.simd else "default",
+            "TORCHCRATE_THREADS": "1" if setup.one_thread else "",
         }
         return Launch([*TORCHCRATE, "serve", model.path, f"--port={port}"], env=ours)
     made = PEERS[who].launch(venvs.python_with(PEERS[who].packages), setup, port, folder)

@@ -24,10 +24,11 @@ _BUSY_SECONDS, _FREE_SECONDS = 0.3, 0.04
 
 
 def measure(model: ModelFolder, question: Question, repeats: int, seconds: float, results: Results) -> None:
+    """The model gets one thread, since further ones would only spin."""
     workers = max(2, cpus.available())
     with ExitStack() as stack:
         alone, fronted = servers = [
-            stack.enter_context(started(OURS, Setup(batch=BATCH, workers=count, simd=True), model))
+            stack.enter_context(started(OURS, Setup(batch=BATCH, workers=count, one_thread=True), model))
             for count in (1, workers)
         ]
         settle(servers, question)
@@ -55,7 +56,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 @contextmanager
 def _mostly_stopped(process: psutil.Process) -> Iterator[None]:
-    """Batches fill only while the model is busy, as it is on a saturated GPU. A near-free one never is."""
+    """Batches fill only while the model is busy, as it is on a saturated GPU. A free one never is."""
     done = threading.Event()
 
     def interrupt() -> None:

@@ -11,6 +11,18 @@ def near_free() -> nn.Module:
     return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), head)
 
 
+class _Grid(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x[:, :, 28::56, 28::56]
+
+
+def glance() -> nn.Module:
+    """It reads 16 pixels. Even a pooling would cost more than the server's own work in the model process."""
+    head = nn.Linear(3 * 4 * 4, 10)
+    nn.init.normal_(head.weight, std=0.5)
+    return nn.Sequential(_Grid(), nn.Flatten(), head)
+
+
 class _Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -38,10 +38,12 @@ def run(options: Namespace, results: Results) -> None:
     results.notes["Model"] = options.model
     models = {who: _exporter(options.model, settings) for who, settings in _EXPORTS.items()}
     free = _exporter(workloads.NEAR_FREE, _EXPORTS[OURS])
+    glance = _exporter(workloads.GLANCE, _ONNX)
     # All are exported first, so that nothing disturbs a measurement.
     needs = {
         "model": [(model, size) for model in models.values() for size in {1, options.batch}],
-        "overhead": [(free, size) for size in (1, _CLIENTS, model_process.BATCH)],
+        "overhead": [(free, size) for size in (1, _CLIENTS)],
+        "process": [(glance, model_process.BATCH)],
         "start": [(model, 1) for model in models.values()],
     }
     wanted = dict.fromkeys(need for group in options.only for need in needs[group])
@@ -50,6 +52,9 @@ def run(options: Namespace, results: Results) -> None:
         _with_the_model(options, results, peers, models)
     if "overhead" in options.only:
         _overhead(options, results, peers, free)
+    if "process" in options.only:
+        model = glance(model_process.BATCH)
+        model_process.measure(model, _questions(model, SMALL)[0], options.repeats, options.seconds, results)
     if "start" in options.only:
         _from_cold(options, results, peers, models)
 
@@ -124,8 +129,6 @@ def _overhead(
             setups = list(dict.fromkeys([Setup(), Setup(cores), Setup(cores, batch)]))
             rounds.sweep(Contestant(who, who, setups, lambda _: free(1), asked))
         rounds.repeat(options.repeats)
-    model = free(model_process.BATCH)
-    model_process.measure(model, asked[SMALL_RATE], options.repeats, options.seconds, results)
 
 
 def _from_cold(options: Namespace, results: Results, peers: Sequence[str], models: Models) -> None:

@@ -16,7 +16,7 @@ from torchcrate.serving.folder import ModelFolder
 from .processes import REPOSITORY, Command, run
 
 MODELS = Path(__file__).with_name("models.py")
-NEAR_FREE = f"{MODELS}:near_free"
+NEAR_FREE, GLANCE = f"{MODELS}:near_free", f"{MODELS}:glance"
 SMALL, LARGE = (500, 375), (4000, 3000)
 SCORE_TOLERANCE = 0.01
 

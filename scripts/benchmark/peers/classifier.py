@@ -38,7 +38,7 @@ def _openvino(file: Path, threads: int) -> Model:
 
 
 def _onnxruntime(file: Path, threads: int) -> Model:
-    """No peer serves on it. It gives the answers that an int8 file is held to."""
+    """No peer serves on it. It gives the answers that torchcrate is held to."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
