@@ -19,8 +19,8 @@ CPU_TIME = "Model process, CPU ms per picture"
 BATCH_MEAN = "Model process, pictures per batch"
 MEASURES = (CPU_TIME, BATCH_MEAN)
 BATCH = 32
-_CLIENTS = 2 * BATCH
-_BUSY_SECONDS, _FREE_SECONDS = 0.3, 0.04
+_CLIENTS = 3 * BATCH
+_BUSY_SECONDS, _FREE_SECONDS = 0.5, 0.02
 
 
 def measure(model: ModelFolder, question: Question, repeats: int, seconds: float, results: Results) -> None:

@@ -159,7 +159,7 @@ def markdown(results: Results) -> list[str]:
     groups = [(RATE, LATENCY, START, MEMORY), (SMALL_RATE, LARGE_RATE), model_process.MEASURES]
     return [
         note_list(results),
-        ratio_table(ratio.row(results) for ratio in ratios),
+        *([ratio_table(ratio.row(results) for ratio in ratios)] if ratios else []),
         *(sample_table(results, group) for group in groups if results.samples.keys() & group),
         *([table([["Sweep", "In short runs"], *sweeps])] if sweeps else []),
     ]
