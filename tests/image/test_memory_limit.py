@@ -50,7 +50,8 @@ def limited(engine, work, classes, batch_size):
         until(lambda: b'"ready"' in container.logs())
         container.reload()
         url = f"http://127.0.0.1:{container.ports['8080/tcp'][0]['HostPort']}"
-        client = stack.enter_context(httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False))
+        # The large form takes a minute on two idle cores.
+        client = stack.enter_context(httpx.Client(base_url=url, timeout=900, trust_env=False))
         yield client, facts.name
         assert client.get("/health/ready").status_code == 200
         print(limit, container.exec_run(["grep", "VmHWM", "/proc/1/status"]).output)

@@ -53,10 +53,11 @@ def test_nothing_outside_a_seam_branches_on_its_members_names(kind):
 
 
 def test_nothing_outside_the_sources_names_a_sources_class():
-    for module, name in (entry.split(":") for entry in sources.SOURCES):
-        for file in source_files(outside="builder/sources"):
-            imports = [n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
-            assert (module, name) not in {(n.module, alias.name) for n in imports for alias in n.names}, file
+    for file in source_files(outside="builder/sources"):
+        imports = [n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
+        assert not {f"{n.module}:{alias.name}" for n in imports for alias in n.names} & {*sources.SOURCES}, (
+            file
+        )
 
 
 def test_every_format_has_a_runtime():
