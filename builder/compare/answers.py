@@ -43,10 +43,9 @@ class Judge:
         """With a finding if they differ."""
         if not self.task:
             return results.change(new, old, agreement.slack(self._info))
-        change = self.task.change(new, old)
-        if not change.finding and (words := self.task.compare_answers(new, old, self._info)):
-            return Change(change.amount, agreement.without_cause(words))
-        return change
+        change = self.task.change(new, old, self._info)
+        words = change.finding or self.task.compare_answers(new, old, self._info)
+        return Change(change.amount, words and agreement.without_cause(words))
 
 
 @dataclass

@@ -36,7 +36,7 @@ EVERYTHING = Options(top_k=sys.maxsize, min_score=0)
 
 @dataclass(frozen=True)
 class Change:
-    """How far two answers for one picture are apart. `finding` is a difference that no tolerance excuses."""
+    """How far two answers for one picture are apart. `finding` is a difference too large for rounding."""
 
     amount: float
     finding: str | None = None
@@ -105,8 +105,12 @@ class Task(Protocol):
         """
         raise NotImplementedError
 
-    def change(self, new: Answer, old: Answer) -> Change:
-        """Between two versions' answers, which list every class. Called only if `change_measure` is set."""
+    def change(self, new: Answer, old: Answer, info: ModelInfo) -> Change:
+        """Between two versions' answers, which list every class. Called only if `change_measure` is set.
+
+        `compare_answers` allows for another library's resizing and interpolation. Two versions share ours,
+        so this finds what would hide within that allowance.
+        """
         raise NotImplementedError
 
     def best_class(self, answer: Answer) -> tuple[int, float]:

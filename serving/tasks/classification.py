@@ -92,7 +92,7 @@ class Classification(Task):
         cause = f", as after another activation: they add up to {sums[0]:.3g} instead of {sums[1]:.3g}"
         return f"the scores differ: {detail}" + cause * (abs(sums[0] - sums[1]) > tolerance)
 
-    def change(self, new: Answer, old: Answer) -> Change:
+    def change(self, new: Answer, old: Answer, info: ModelInfo) -> Change:
         got, want = ({item["index"]: item["score"] for item in each["predictions"]} for each in (new, old))
         amount = max(abs(got.get(index, 0) - want.get(index, 0)) for index in got | want)
         return Change(amount, self.other_finding(new, old))

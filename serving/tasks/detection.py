@@ -74,8 +74,8 @@ class Detection(Task):
     def compare_answers(self, actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
         return detection_answers.compare(actual, expected, info)
 
-    def change(self, new: Answer, old: Answer) -> Change:
-        return detection_answers.change(new, old)
+    def change(self, new: Answer, old: Answer, info: ModelInfo) -> Change:
+        return detection_answers.change(new, old, info)
 
     def is_empty(self, row: Row) -> bool:
         return "scores" in row and not row["scores"].size

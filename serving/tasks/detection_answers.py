@@ -17,14 +17,13 @@ _TIED_SHARE = 0.1  # of the detections, at most, may be decided the other way by
 _SURE_SCORE, _CLEAR_SCORE = 0.5, 0.25
 _RIVAL_OVERLAP = 0.3  # below any threshold of non-maximum suppression
 _MASK_SHARE = 0.1  # of a box's pixels, for the mask's edge
+_VERSION_MASK_SHARE = 0.01
 
 
 def compare(actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
     if found := agreement.other_size(actual, expected):
         return found
-    slack = agreement.slack(info)
-    margin = agreement.SCORE_TOLERANCE * slack
-    reach = max(_PIXELS, _SHARE_OF_SIDE * max(expected["size"])) * slack
+    margin, reach = _limits(expected, info)
     ours, theirs = _visible(actual), _visible(expected)
     pairs, missing, extra = _paired(ours, theirs, margin, reach)
     missing = [item for item in missing if item["score"] > _cut_off(actual) + margin]
@@ -37,24 +36,41 @@ def compare(actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
             return _described((unexplained or alone)[0], other, margin, reach, is_expected=side is theirs)
     if theirs and not pairs and max(item["score"] for item in theirs) > Options.min_score + margin:
         return _described(theirs[0], ours, margin, reach, is_expected=True)
-    return agreement.other_names(ours, theirs, info) or _other_extras(pairs, reach, slack)
+    mask_share = _MASK_SHARE * agreement.slack(info) ** 0.5
+    return agreement.other_names(ours, theirs, info) or _other_extras(pairs, reach, mask_share, _TIED_SHARE)
 
 
-def change(new: Answer, old: Answer) -> Change:
-    """The most by which a score exceeds that of its class in the other list, weighted by their overlap.
-
-    `compare` excuses a few lone boxes if they are thin or unsure. Between versions, a clear one counts.
-    """
-    most, finding = 0.0, None
-    for own, other, state in ((old, new, "is missing"), (new, old, "is new")):
-        (boxes, scores, indices), clear = _columns(_visible(other)), max(_CLEAR_SCORE, _cut_off(other))
+def change(new: Answer, old: Answer, info: ModelInfo) -> Change:
+    """The most by which a score exceeds that of its class in the other list, weighted by their overlap."""
+    most = 0.0
+    for own, other in ((old, new), (new, old)):
+        boxes, scores, indices = _columns(_visible(other))
         for item in _visible(own):
             kept = (scores * _overlaps(boxes, item["box"]) * (indices == item["index"])).max(initial=0)
             most = max(most, item["score"] - float(kept))
-            if not (finding or kept) and item["score"] > clear and _thickness(item) >= 1:
-                place = item["box"].round(1).tolist()
-                finding = f"the {item['label']!r} at {place}, with a score of {item['score']:.3f}, {state}"
-    return Change(most, finding)
+    return Change(most, _clear_difference(new, old, info))
+
+
+def _clear_difference(new: Answer, old: Answer, info: ModelInfo) -> str | None:
+    """`compare` excuses a tenth of the boxes and keypoints. Between versions, each clear one counts."""
+    margin, reach = _limits(old, info)
+    ours, theirs = _visible(new), _visible(old)
+    pairs, missing, extra = _paired(ours, theirs, margin, reach)
+    for alone, other, answer in ((missing, ours, new), (extra, theirs, old)):
+        clear = max(_CLEAR_SCORE, _cut_off(answer) + margin)
+        for item in alone:
+            if item["score"] > clear and _thickness(item) >= 1:
+                return _described(item, other, margin, reach, is_expected=answer is new)
+    if pairs and (added := pairs[0][0].keys() - pairs[0][1].keys()):
+        return f"the detections differ: they now have {' and '.join(sorted(added))}"
+    pairs = [pair for pair in pairs if pair[1]["score"] > _CLEAR_SCORE]
+    return _other_extras(pairs, reach, _VERSION_MASK_SHARE * agreement.slack(info), 0)
+
+
+def _limits(answer: Answer, info: ModelInfo) -> tuple[float, float]:
+    """By how much a score, and a box's side, may be off."""
+    slack = agreement.slack(info)
+    return agreement.SCORE_TOLERANCE * slack, max(_PIXELS, _SHARE_OF_SIDE * max(answer["size"])) * slack
 
 
 def _overlaps(boxes: NDArray[Any], box: NDArray[Any]) -> NDArray[Any]:
@@ -138,19 +154,21 @@ def _described(item: _Item, other: list[_Item], margin: float, reach: float, *, 
     return f"the detections differ: {what} at {place}, with a score of {item['score']:.3f}, {state}"
 
 
-def _other_extras(pairs: list[tuple[_Item, _Item]], reach: float, slack: int) -> str | None:
+def _other_extras(
+    pairs: list[tuple[_Item, _Item]], reach: float, mask_share: float, moved_share: float
+) -> str | None:
     """The masks and keypoints that the expected answer has. A few keypoints may jump to another peak."""
     moved: list[bool] = []
     for got, want in pairs:
         if lacking := next((key for key in ("mask", "keypoints") if key in want and key not in got), None):
             return f"the detections differ: the {want['label']!r} has no {lacking}"
-        if "mask" in want and (share := _mask_gap(got["mask"], want["mask"])) > _MASK_SHARE * slack**0.5:
+        if "mask" in want and (share := _mask_gap(got["mask"], want["mask"])) > mask_share:
             return f"the masks differ: in {share:.0%} of the box of the {want['label']!r}"
         if len(points := want.get("keypoints", ())) not in (0, len(got.get("keypoints", ()))):
             return f"the keypoints differ: there are {len(got['keypoints'])} instead of {len(points)}"
         for one, two in zip(got.get("keypoints", ()), points, strict=False):
             moved.append(max(abs(one["x"] - two["x"]), abs(one["y"] - two["y"])) > reach)
-    if sum(moved) > _TIED_SHARE * len(moved):
+    if sum(moved) > moved_share * len(moved):
         return f"the keypoints differ: {sum(moved)} of {len(moved)} are more than {reach:.0f} pixels off"
     return None
 

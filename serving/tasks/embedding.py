@@ -16,6 +16,7 @@ from torchcrate.serving.tasks.schema import NUMBER, array, record
 _NAMES = ("embedding", "embeddings", "image_embeds", "pooler_output")
 _COSINE_DISTANCE = 5e-4
 _LENGTH_TOLERANCE = 0.01
+_VERSION_ERROR = 0.005
 
 
 class Embedding(Task):
@@ -50,9 +51,14 @@ class Embedding(Task):
             )
         return None
 
-    def change(self, new: Answer, old: Answer) -> Change:
+    def change(self, new: Answer, old: Answer, info: ModelInfo) -> Change:
         got, want = (np.array(answer["embedding"], np.float64) for answer in (new, old))
-        return Change(comparison.relative_error(got, want) if got.shape == want.shape else math.inf)
+        if got.shape != want.shape:
+            return Change(math.inf)
+        error = comparison.relative_error(got, want)
+        if error <= _VERSION_ERROR * agreement.slack(info):
+            return Change(error)
+        return Change(error, self.compare_answers(new, old, info) or f"the vector moves by {error:.1%}")
 
 
 def _vector_name(outputs: Outputs) -> str | None:

@@ -98,9 +98,17 @@ class ImageToImage(Task):
             f"and should from {want.min():.4g} to {want.max():.4g}"
         )
 
-    def change(self, new: Answer, old: Answer) -> Change:
+    def change(self, new: Answer, old: Answer, info: ModelInfo) -> Change:
         got, want = values_of(new), values_of(old)
-        return Change(float(np.abs(got - want).mean()) / _span(want) if got.shape == want.shape else math.inf)
+        if got.shape != want.shape:
+            return Change(math.inf)
+        errors = np.abs(got - want) / _span(want)
+        mean, worst = float(errors.mean()), float(errors.max())
+        if worst <= _LOCAL_ERROR * agreement.slack(info):
+            return Change(mean)
+        return Change(
+            mean, f"the pixels differ by {mean:.1%} of their range on average, and by up to {worst:.0%}"
+        )
 
 
 def _span(values: NDArray[Any]) -> float:

@@ -109,7 +109,7 @@ class Segmentation(Task):
             return found
         got, want = (np.asarray(masks.decoded(each["mask"]), np.uint16) for each in (actual, expected))
         # A library may interpolate where `_nearest` does not, which moves an edge by a pixel of the input.
-        radius = math.ceil(max(got.shape) / min(info.recipe.size))
+        radius = _input_pixel(got.shape, info)
         count, slack = int(max(got.max(), want.max())) + 1, agreement.slack(info)
         areas = [np.bincount(mask.ravel(), minlength=count) / mask.size for mask in (got, want)]
         worst = int(np.abs(areas[0] - areas[1]).argmax())
@@ -123,7 +123,7 @@ class Segmentation(Task):
             )
         return agreement.other_names(actual["classes"], expected["classes"], info)
 
-    def change(self, new: Answer, old: Answer) -> Change:
+    def change(self, new: Answer, old: Answer, info: ModelInfo) -> Change:
         """A small object, such as a defect, can vanish within the tolerances for the whole picture."""
         if new["size"] != old["size"]:
             return Change(math.inf)
@@ -136,7 +136,15 @@ class Segmentation(Task):
                     return Change(
                         amount, f"{item['label']!r} {verb} {count:,} of its {item['pixels']:,} pixels"
                     )
+        off_edges = masks.share_off_edges(got, want, _input_pixel(got.shape, info))
+        if off_edges > _SPECK_SHARE * agreement.slack(info):
+            return Change(amount, f"{np.count_nonzero(moved):,} pixels have another class")
         return Change(amount)
+
+
+def _input_pixel(shape: tuple[int, ...], info: ModelInfo) -> int:
+    """How many of the picture's pixels one of the input's spans."""
+    return math.ceil(max(shape) / min(info.recipe.size))
 
 
 def _is_coarse(shape: tuple[int, ...], info: ModelInfo) -> bool:

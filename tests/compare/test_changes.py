@@ -30,6 +30,15 @@ def box(left, score=0.8):
     return {"boxes": [[left, 0, left + 16, 16]], "labels": [1], "scores": [score]}
 
 
+def crowd(last_score):
+    boxes = [[0, 0, 16, 16]] * 12
+    return {"boxes": boxes, "labels": range(12), "scores": [0.9] * 11 + [last_score]}
+
+
+def joints(x):
+    return {"keypoints": [[[1, 1]] * 16 + [[x, 1]]]}
+
+
 AND_A_SPECK = {"boxes": [[0, 0, 16, 16], [30, 30, 32, 32]], "labels": [1, 1], "scores": [0.8, 0.9]}
 RAMP = np.tile(np.linspace(0, 1, 32), (1, 32, 1))
 # The task, the old and the new outputs, the amount, and the words, or None if the answers agree.
@@ -44,16 +53,25 @@ CASES = [
     ("embedding", [3, 4], [3, 4.005], 0.001, None),
     ("embedding", [3, 4], [6, 8], 1, "differ in length, 10 instead of 5$"),
     ("embedding", [3, 4], [3, 4, 0], math.inf, "3 values instead of 2"),
-    ("raw", [3, 4], [3, 5], 0.2, "relative error"),
+    ("embedding", [3, 4], [3.08, 3.94], 0.02, "moves by 2.0%"),
+    ("raw", [3, 4], [3, 4.001], 0.0002, None),
+    ("raw", [3, 4], [3, 5], 0.2, r"out\[1\] is 5 instead of 4"),
+    ("raw", [[600, 0.1]], [[600, 0.7]], 0.001, r"out\[0\]\[1\] is 0.7 instead of 0.1"),
+    ("raw", 100, 101, 0.01, "out is 101 instead of 100"),
+    ("image", RAMP, RAMP + planes(0)[1] / 2, 2 / 1024, "by up to 50%"),
     ("image", RAMP, RAMP + 0.001, 0.001, None),
     ("image", RAMP, RAMP + 0.25, 0.25, "the pixels differ by 25.0%"),
-    ("segmentation", planes(2, 9, 20), planes(2, 9), 4 / 1024, None),
+    ("segmentation", planes(2, 9, 20), planes(2, 9), 4 / 1024, "4 pixels have another class"),
+    ("segmentation", planes(2, 9, 20), planes(2, 9, 21), 6 / 1024, None),
     ("segmentation", planes(9), planes(), 4 / 1024, "'class 1' loses 4 of its 4 pixels"),
     ("segmentation", planes(), planes(9), 4 / 1024, "'class 1' gains 4"),
     ("detection", box(0), box(0, 0.805), 0.005, None),
     ("detection", box(0), box(0, 0.5), 0.3, "0.500 instead of 0.800$"),
     ("detection", box(0), box(8), 0.8 * 2 / 3, "the boxes differ"),
-    ("detection", box(0, 0.01), box(0), 0.8, "is new"),
+    ("detection", box(0, 0.01), box(0), 0.8, "should not be there"),
+    ("detection", crowd(0.45), crowd(0.1), 0.35, "0.100 instead of 0.450$"),
+    ("detection", box(0) | joints(5), box(0) | joints(15), 0, "1 of 17 are more than 2 pixels off"),
+    ("detection", box(0), box(0) | joints(5), 0, "now have keypoints"),
     ("detection", AND_A_SPECK, box(0), 0.9, r"at \[30.0, 30.0, 32.0, 32.0\].*is missing"),
 ]
 
