@@ -70,6 +70,7 @@ def coco(ids, names=NAMES):
         ("json", coco([1, 2, 3])),
         ("json", '{"features": {"label": {"names": ["cat", "Möwe", "sea lion"], "_type": "ClassLabel"}}}'),
         ("json", '{"architecture": "resnet18", "label_names": ["cat", "Möwe", "sea lion"]}'),
+        ("json", '{"object_type_names": ["cat", "Möwe", "sea lion"]}'),
         ("pbtxt", LABEL_MAP),
         ("xml", CVAT),
         (

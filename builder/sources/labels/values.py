@@ -22,7 +22,7 @@ _BY_OUTPUT = ("id2label", "idx_to_class", "label2id", "class_to_idx", "label_nam
 # The last five lead to the names in Hugging Face's dataset_info.json, and in Datumaro's and MMEngine's files.
 _WRAPPERS = (
     *_BY_OUTPUT,
-    *("labels", "classes", "names", "class_names", "categories", "thing_classes"),
+    *("labels", "classes", "names", "class_names", "categories", "thing_classes", "object_type_names"),
     *("features", "label", "dataset_info", "metainfo", "dataset_meta"),
 )
 _COUNTS = ("nc", "num_classes", "num_labels")
