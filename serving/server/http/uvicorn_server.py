@@ -63,10 +63,8 @@ class HttpServer(uvicorn.Server, Transport):
             return await super().main_loop()
         connection: Any = self.config.http_protocol_class
         protocol = partial(connection, self.config, self.server_state, {})
-        async with asyncio.TaskGroup() as group:
-            accepting = group.create_task(accept_evenly(self._listener, protocol, self._connections))
-            await super().main_loop()
-            accepting.cancel()
+        accepting = accept_evenly(self._listener, protocol, self._connections, lambda: self.should_exit)
+        await asyncio.gather(accepting, super().main_loop())
         return None
 
     def has_clients(self) -> bool:
