@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torchcrate.serving import logs, runtimes, watchdog
@@ -44,6 +45,7 @@ class Server:
         self._failure: BaseException | None = None
         self._started = time.monotonic()
         self._loading = threading.Lock()
+        self._passed: list[tuple[str, ...]] = []  # each instance's speed-ups
         self._all_checked = threading.Barrier(service.config.instances)
 
     async def run(self, transports: Sequence[Transport]) -> None:
@@ -119,8 +121,12 @@ class Server:
                 model = runtimes.load(folder, config.device or folder.info.device, threads)
                 proven = startup.prove(model, folder, self._service.batcher.sizes, config.speed_ups)
                 del model  # a speed-up may have copied the weights
+            self._passed.append(proven.speed_ups)
             if self._all_checked.wait() == 0:
-                asyncio.run_coroutine_threadsafe(self._turn_ready(proven, transports), loop).result()
+                # Some change the input, which any instance may get.
+                common = tuple(name for name in proven.speed_ups if all(name in one for one in self._passed))
+                turning = self._turn_ready(replace(proven, speed_ups=common), transports)
+                asyncio.run_coroutine_threadsafe(turning, loop).result()
             self._service.batcher.run(proven.model)
         except BaseException as error:
             fail(error)

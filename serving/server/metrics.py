@@ -61,6 +61,7 @@ class _Processes(Collector):
 
     def __init__(self, workers: set[int]) -> None:
         self._workers = workers
+        self._cpu_seconds = 0.0
 
     def collect(self) -> Iterable[Metric]:
         families = {family.name: family for family in ProcessCollector(registry=None).collect()}
@@ -75,4 +76,8 @@ class _Processes(Collector):
         for pid in list(self._workers):
             for family in ProcessCollector(pid=partial(int, pid), registry=None).collect():
                 include(family.name, family.samples[0].value)
+        if cpu := families.get("process_cpu_seconds"):
+            # A worker that ended just now was counted nowhere, and Prometheus takes a fall for a restart.
+            self._cpu_seconds = max(self._cpu_seconds, cpu.samples[0].value)
+            cpu.samples = [cpu.samples[0]._replace(value=self._cpu_seconds)]
         return families.values()
