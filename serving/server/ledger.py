@@ -9,8 +9,12 @@ import time
 from typing import Generic, TypeVar
 
 # No process can wake another, so whoever waits for a count looks again this often.
-POLL_SECONDS = 0.005
-_COUNTS = ("buffer", "tensors", "scratch", "queued", "in_flight", "connections", "readers", "probe_readers")
+POLL_SECONDS = 0.002
+_COUNTS = (
+    *("buffer", "tensors", "scratch"),
+    *("queued", "in_flight", "connections", "readers", "probe_readers", "beats"),
+)
+_CELLS = 3  # of a count, for each process
 _FLAGS = 4
 _Value = TypeVar("_Value")
 
@@ -19,9 +23,9 @@ class Count:
     """A sum over processes. Any thread may use it."""
 
     def __init__(self, cells: memoryview | None = None, own: int = 0) -> None:
-        """`cells` hold each process's part, and then since when each has been waiting."""
-        cells = cells or memoryview(bytearray(16)).cast("q")
-        self.parts, self._since = cells[: len(cells) // 2], cells[len(cells) // 2 :]
+        """`cells` hold each process's part, what it waits for, and since when."""
+        cells = cells or memoryview(bytearray(8 * _CELLS)).cast("q")
+        self.parts, self._wanted, self._since = (cells[first::_CELLS] for first in range(_CELLS))
         self.own = own
         self._lock = threading.Lock()
 
@@ -47,12 +51,14 @@ class Count:
     def try_add_in_turn(self, more: int, limit: int) -> bool:
         """Failing keeps a place in line, until `leave_line`, so that small jobs cannot starve a large one.
 
-        One thread of a process may be in line at a time.
+        Room is kept for those ahead in line, and the rest is free. Waiting until they have woken would
+        keep a line going for as long as the server is busy. One thread of a process may be in line at a time.
         """
         mine = self._since[self.own] or time.monotonic_ns()
-        if not any(0 < since < mine for since in self._since) and self.try_add(more, limit):
+        kept = sum(size for size, since in zip(self._wanted, self._since, strict=True) if 0 < since < mine)
+        if self.try_add(more, limit - kept):
             return True
-        self._since[self.own] = mine
+        self._wanted[self.own], self._since[self.own] = more, mine
         return False
 
     def leave_line(self) -> None:
@@ -83,14 +89,14 @@ class Ledger:
         self.fault: Flag[str | None] = Flag(cells[1:], None, "model hung", "hook hung", "device lost")
         self.draining = Flag(cells[2:], False, True)
         self.accepting = Flag(cells[3:], True, False)
-        width = 2 * (workers + 1)
+        width = _CELLS * (workers + 1)
         self.counts = {
             name: Count(cells[_FLAGS + index * width :][:width], own) for index, name in enumerate(_COUNTS)
         }
 
     @staticmethod
     def size(workers: int) -> int:
-        return 8 * (_FLAGS + len(_COUNTS) * 2 * (workers + 1))
+        return 8 * (_FLAGS + len(_COUNTS) * _CELLS * (workers + 1))
 
     def clear(self, process: int) -> None:
         """Give back all that a process held when it ended."""

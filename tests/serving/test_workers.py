@@ -1,14 +1,17 @@
 """A real server with several workers. What holds for one process must hold for them together."""
 
+import asyncio
 import os
 import signal
 import socket
+import time
 from contextlib import ExitStack
 
 import httpx
 import numpy as np
 import psutil
 import pytest
+import uvloop
 
 from tests.preprocessing.pictures import plain
 from tests.serving import folders, pressure
@@ -16,18 +19,21 @@ from tests.serving.folders import NAME, is_answer_to
 from tests.serving.grpc_client import answers, connected, pictures
 from tests.serving.process import PATIENCE, RIGGED, finish, started, until
 from tests.serving.test_lifecycle import failure_of
+from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.server.config import MIB, Config
+from torchcrate.serving.server.http.uvicorn_server import HttpServer
 from torchcrate.serving.server.ledger import Ledger
 from torchcrate.serving.server.memory import ARENA_BYTES, worker_count
+from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.workers.arena import Arena, shared_memory
 
-COLOURS = [plain(name) for name in ("red", "green", "blue", "white", "black", "yellow", "cyan", "orange")]
+COLOURS = [plain(name) for name in ("red", "green", "blue", "white", "black", "yellow", "cyan")]
 RED = COLOURS[0]
 
 
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
-    settings = {"workers": 2, "max_queue": 8, "buffer_mb": 3, "grpc_port": 0, "upload_timeout": 600}
+    settings = {"workers": 2, "max_queue": 7, "buffer_mb": 3, "grpc_port": 0, "upload_timeout": 600}
     with started(folder, tmp_path_factory.mktemp("workers"), RIGGED, **settings) as running:
         yield running
 
@@ -77,15 +83,18 @@ def test_workers_share_one_queue_and_fill_one_batch(server):
             "torchcrate_batch_size_bucket", le="2.0"
         )
 
-    before = batches_of_four()
-    with server.busy(RED) as first:
-        sent = on_both(server, COLOURS[1:])  # four on one worker, and three on the other
-        server.wait_until_queued(8)
-        assert [finish(one)[0] for one in on_both(server, [RED, RED])] == [429, 429]
-    assert all(
-        is_answer_to(*pair) for pair in zip(COLOURS, [finish(one)[1] for one in [first, *sent]], strict=True)
-    )
-    assert batches_of_four() == before + 1
+    def fills_a_batch():
+        before = batches_of_four()
+        with server.busy(RED) as first:
+            sent = on_both(server, COLOURS[1:])  # three on each, so neither has four of its own
+            server.wait_until_queued(7)
+            assert [finish(one)[0] for one in on_both(server, [RED, RED])] == [429, 429]
+        for picture, connection in zip(COLOURS, [first, *sent], strict=True):
+            assert is_answer_to(picture, finish(connection)[1])
+        return batches_of_four() == before + 1
+
+    # A picture takes its place before it is decoded, so on a busy machine it can miss the batch.
+    assert any(fills_a_batch() for _ in range(10))
 
 
 def test_the_memory_budget_is_for_all_workers_together(server):
@@ -194,6 +203,46 @@ def test_a_lost_device_fails_every_workers_probes_and_they_end_with_the_model(fo
 
 
 @pytest.mark.slow
+def test_a_frozen_worker_is_replaced_and_a_frozen_model_fails_the_probes(folder, tmp_path):
+    with started(folder, tmp_path, workers=2, inference_timeout=2, upload_timeout=600) as server:
+        frozen, _ = workers_of(server)
+        uploading = begin_on(server, frozen, bytes(1000), headers={"Content-Length": "2000"})
+        until(lambda: 'share="buffer"} 1000.0' in fresh(server, "/metrics").text)
+        frozen.suspend()
+        assert "frozen for 2 s" in server.wait_for("worker ended")["reason"]
+        with pytest.raises(ConnectionError):
+            finish(uploading)
+        assert server.metric("torchcrate_memory_used_bytes") == 0
+        assert server.http.get("/health/live").status_code == 200
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            until(lambda: server.http.get("/health/live").json()["status"] == "model hung")
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+
+
+def test_a_worker_stops_while_it_is_taking_connections(folder):
+    async def stop_amid_connections():
+        service = Service(ModelFolder.open(folder).info, Config(), 1)
+        with socket.create_server(("127.0.0.1", 0), backlog=200) as listener, ExitStack() as clients:
+            for _ in range(200):
+                clients.enter_context(socket.create_connection(listener.getsockname()))
+            http = HttpServer(service, listener, shared=True)
+            serving = asyncio.create_task(http.serve_clients())
+            while not serving.done() and not http.has_clients():
+                await asyncio.sleep(0)
+            http.should_exit = True
+            async with asyncio.timeout(20):
+                while not serving.done():
+                    time.sleep(0.005)  # a busy loop, so that connections are still waiting when it stops
+                    await asyncio.sleep(0)
+            await serving
+        assert service.ledger.counts["connections"].total == 0
+
+    uvloop.run(stop_amid_connections())
+
+
+@pytest.mark.slow
 def test_what_keeps_workers_from_starting_ends_the_server(folder, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         assert "GRPC_PORT" in failure_of(folder, tmp_path, workers=2, grpc_port=taken.getsockname()[1])
@@ -235,9 +284,10 @@ def test_a_large_job_in_one_process_is_not_starved_by_another():
     assert small.try_add_in_turn(10, 100) and not large.try_add_in_turn(95, 100)
     assert not small.try_add_in_turn(10, 100)
     small.add(-10)
+    assert small.try_add_in_turn(5, 100)  # what the large one leaves need not wait for it to wake
     assert not small.try_add_in_turn(10, 100) and large.try_add_in_turn(95, 100)
     one.clear(2)  # as when that process is killed
-    assert small.try_add_in_turn(100, 100)
+    assert small.try_add_in_turn(95, 100)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 Message = tuple[Any, ...]  # a name, and then its arguments
@@ -40,8 +40,14 @@ class Link:
             finally:
                 self._closed = True
 
+    def close(self) -> None:
+        """From any thread. It ends `messages` in both processes."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
     def _write(self) -> None:
-        with suppress(OSError), self._connection.makefile("wb") as stream:
+        # After any failure, such as a lack of memory, nobody may go on waiting for a message.
+        with closing(self), suppress(OSError), self._connection.makefile("wb") as stream:
             while not self._closed:
                 self._wake.wait(_LONGEST_DELAY_SECONDS)
                 self._wake.clear()

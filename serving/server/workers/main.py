@@ -17,6 +17,7 @@ import uvloop
 from torchcrate.serving import logs
 from torchcrate.serving.errors import ServingError, last_line
 from torchcrate.serving.server.transports import transports_of
+from torchcrate.serving.server.workers import pulse
 from torchcrate.serving.server.workers.link import Link, Message
 from torchcrate.serving.server.workers.service import Start, WorkerService
 
@@ -34,7 +35,7 @@ def main() -> None:
     uvloop.run(_serve(start, link, messages))
 
 
-async def _serve(start: Start, link: Link, messages: Iterator[Message]) -> NoReturn:
+async def _serve(start: Start, link: Link, messages: Iterator[Message]) -> None:
     loop, service = asyncio.get_running_loop(), WorkerService(start, link)
     stop = asyncio.Event()
     handlers: dict[str, Callable[..., object]] = {
@@ -55,30 +56,33 @@ async def _serve(start: Start, link: Link, messages: Iterator[Message]) -> NoRet
     try:
         transports = transports_of(service, socket.socket(fileno=start.listener), shared=True)
         async with asyncio.TaskGroup() as group:
-            for transport in transports:
-                group.create_task(transport.serve_clients())
-            helpers = [group.create_task(service.watch()), group.create_task(_warm(service, start, link))]
+            serving = [group.create_task(transport.serve_clients()) for transport in transports]
+            helpers = [*map(group.create_task, (service.watch(), _warm_and_watch(service, start, link)))]
             await stop.wait()
             for transport in transports:
                 transport.should_exit = True
-            while service.ledger.counts["in_flight"].parts[start.number]:
-                await asyncio.sleep(0.02)
+            await asyncio.wait(serving)
             for task in helpers:
                 task.cancel()
+        reason = "A worker was told to stop."
     except Exception as error:
         if not isinstance(error, ServingError):
             logs.event("worker failed", logging.ERROR, error, worker=start.number)
-        link.send("failed", str(error) if isinstance(error, ServingError) else last_line(error))
-        await loop.create_future()  # the model's process ends this one, once it has the reason
-    _exit(0)
+        reason = str(error) if isinstance(error, ServingError) else last_line(error)
+    _flush()
+    link.send("ended", reason)
+    await loop.create_future()  # the model's process ends this one, once it has read all of its messages
 
 
-async def _warm(service: WorkerService, start: Start, link: Link) -> None:
+async def _warm_and_watch(service: WorkerService, start: Start, link: Link) -> None:
     """Import the decoder and the hooks before the first request. The start-up check reports their faults."""
     with suppress(Exception):
         await asyncio.to_thread(service.predictor.preprocess, start.folder.sample_file.read_bytes())
     gc.freeze()
     link.send("started")
+    async for _ in pulse.frozen(service, [0]):
+        service.ledger.fault.set(service.fault or "model hung")
+        logs.event("model hung", logging.ERROR, reason=f"The model's process {pulse.silence(service)}.")
 
 
 def _obey(messages: Iterator[Message], handlers: dict[str, Callable[..., object]]) -> None:
@@ -96,9 +100,14 @@ def _obey(messages: Iterator[Message], handlers: dict[str, Callable[..., object]
 
 def _exit(status: int) -> NoReturn:
     """Without waiting for threads, one of which may be inside a hook."""
+    _flush()
+    os._exit(status)
+
+
+def _flush() -> None:
+    """What hooks have printed."""
     with suppress(OSError):
         sys.stdout.flush()
-    os._exit(status)
 
 
 if __name__ == "__main__":

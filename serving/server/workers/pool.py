@@ -20,6 +20,7 @@ from torchcrate.serving.server.ledger import Ledger
 from torchcrate.serving.server.listener import listen
 from torchcrate.serving.server.memory import ARENA_BYTES
 from torchcrate.serving.server.service import Service
+from torchcrate.serving.server.workers import pulse
 from torchcrate.serving.server.workers.arena import Arena, shared_memory
 from torchcrate.serving.server.workers.jobs import Jobs
 from torchcrate.serving.server.workers.link import Link
@@ -46,6 +47,7 @@ class WorkerPool:
         self._start = Start(folder, config, own_threads, count, 0, listener.fileno(), ledger, -1)
         self._links: dict[int, Link] = {}
         self._started: set[int] = set()
+        self._frozen: set[Link] = set()
         self._speed_ups: Sequence[str] = ()
         self._lock = threading.Lock()  # so that a new worker misses no message to all
         self._failure: ServingError | None = None
@@ -74,6 +76,14 @@ class WorkerPool:
         self._tell_all("use", speed_ups)
         while len(self._started) < self._start.workers:
             await asyncio.sleep(_POLL_SECONDS)
+        # Only now, since loading a model can freeze this process for long.
+        self._watching = asyncio.create_task(self._end_frozen())
+
+    async def _end_frozen(self) -> None:
+        """The others would pass the probes, while such a worker kept its clients and its memory."""
+        async for number in pulse.frozen(self.service, self._started):
+            self._frozen.add(link := self._links[number])
+            link.close()
 
     def _tell_all(self, *message: object) -> None:
         with self._lock:
@@ -106,14 +116,17 @@ class WorkerPool:
         self.service.metrics.worker_pids.add(process.pid)
         try:
             for name, *arguments in link.messages():
-                if name == "failed":
+                if name == "ended":
                     return str(arguments[0])
                 if name == "started":
                     self._started.add(number)
                 else:
                     jobs.handle(name, *arguments)
+            if link in self._frozen:
+                self._frozen.remove(link)
+                return f"A worker {pulse.silence(self.service)}. A hook can do that."
         finally:
-            process.kill()  # it has ended or is ending, unless it failed
+            process.kill()
             status = process.wait()
             self.service.metrics.worker_pids.discard(process.pid)
             jobs.cancel_all()
