@@ -1,5 +1,6 @@
 """Shared memory, in which a worker hands its inputs to the model's process."""
 
+import ctypes
 import mmap
 import os
 from collections import defaultdict
@@ -12,11 +13,15 @@ from torchcrate.serving.server.memory import ARENA_BYTES
 
 Slot = tuple[int, tuple[int, ...], str]  # an array's offset, shape and dtype
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1
 
 
 def shared_memory(size: int) -> int:
     """Its descriptor. It is no file, so it needs neither /dev/shm nor a writable root, and cannot be left."""
-    descriptor = os.memfd_create("torchcrate")
+    # From the C library, since conda's Python is built without `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"torchcrate", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(descriptor, size)
     return descriptor
 

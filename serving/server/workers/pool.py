@@ -36,7 +36,7 @@ class WorkerPool:
     def __init__(
         self, folder: ModelFolder, config: Config, threads: int, count: int, listener: socket.socket
     ) -> None:
-        if not hasattr(os, "memfd_create"):
+        if sys.platform != "linux":
             raise ConfigError("Several workers need Linux. Set TORCHCRATE_WORKERS=1, or run the image.")
         ledger = shared_memory(Ledger.size(count))
         self.service = Service(folder.info, config, threads, folder.path, Ledger(count, 0, ledger))
