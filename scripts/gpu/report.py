@@ -28,10 +28,11 @@ _LONGEST_OUTPUT = 60_000
 def stages(work: Path, rehearse: bool) -> list[list[Step]]:
     """A stage's steps run together. With their grace, the stages take 525 seconds at most."""
     python = (sys.executable, "-m")
-    model, sizes = ("resnet18", ["1", "2"]) if rehearse else ("resnet50", ["1", "8", "64"])
+    model, sizes = ("squeezenet1_1", ["2"]) if rehearse else ("resnet50", ["1", "8", "64"])
     pytest = (*python, "pytest", "-m", "gpu", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider")
     # Without the rest of the suite's set-up, whose packages would have to travel too.
     pytest += ("--confcutdir=tests/gpu", "-o", "addopts=--import-mode=importlib", "-p", "timeout")
+    pytest += ("-p", "no:logging")  # it would fill the report with torch's debug records
     # A process each, since one CUDA error spoils every later call of its process.
     checks = [
         Step(name, [*pytest, f"--basetemp={work / name}", f"tests/gpu/test_{name}.py"], 180)

@@ -6,10 +6,11 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
+import uv
 from packaging.requirements import Requirement
-from uv import find_uv_bin
 
 from torchcrate.builder.cli import console
 from torchcrate.builder.errors import InputError, StepError, TorchcrateError
@@ -40,7 +41,7 @@ def _pins(python: str, torch: str) -> list[str]:
     declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
     wanted = [text for text in declared if Requirement(text).name not in ("torch", "torchvision", *_UNUSED)]
     pinned = _run(
-        *(find_uv_bin(), "pip", "compile", "-", "--quiet", "--no-header", "--no-annotate"),
+        *(uv.find_uv_bin(), "pip", "compile", "-", "--quiet", "--no-header", "--no-annotate"),
         *("--python-version", python, "--python-platform", "x86_64-manylinux_2_28"),
         *("--constraints", "requirements.lock", "--constraints", "requirements-dev.lock"),
         text="\n".join([*wanted, *_TOOLS]),
@@ -61,6 +62,10 @@ def gather(folder: Path, python: str, torch: str, limit_mb: float) -> float:
             *("--python-version", python, *(f"--platform={name}" for name in _PLATFORMS)),
             *("--dest", fresh, *pins),
         )
+        # The builder imports uv, but only an image's build runs its program, which is large.
+        with zipfile.ZipFile(Path(fresh, "uv-without-its-program.whl"), "w") as archive:
+            for module in Path(uv.__file__).parent.glob("*.py"):
+                archive.write(module, f"uv/{module.name}")
         sizes = {wheel: wheel.stat().st_size / 1e6 for wheel in Path(fresh).iterdir()}
         if (total := sum(sizes.values())) > limit_mb:
             largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
