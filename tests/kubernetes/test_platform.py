@@ -26,7 +26,8 @@ def test_no_request_is_lost_when_a_pod_is_deleted_and_an_update_rolls(namespace,
         return {pod["metadata"]["name"] for pod in namespace.pods("tiny")}
 
     base = ["--image", tiny, *SMALL, "--replicas", "2"]
-    namespace.torchcrate("deploy", *base)
+    # With workers, as beside a GPU. test_resnet50.py stops a single process.
+    namespace.torchcrate("deploy", *base, "--server-env", "TORCHCRATE_WORKERS=2")
     expected, first = client.ask(namespace, "tiny"), pods()
 
     with client.steady_requests(namespace, "tiny") as outcomes:
