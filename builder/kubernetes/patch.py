@@ -1,6 +1,7 @@
 """Applying KUBE_PATCH with the Kustomize inside kubectl, and checking what comes out."""
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -54,7 +55,9 @@ def _kustomize(made: list[Object], documents: list[Document]) -> list[Object]:
             "Install it (https://kubernetes.io/docs/tasks/tools/). It needs no cluster for this.",
         )
     patches = [{"target": {"kind": each.kind}, "patch": each.text} for each in documents if each.is_patch]
-    resources = "---\n".join([to_yaml(made), *(each.text for each in documents if not each.is_patch)])
+    # A merged value keeps the quotes of the one that it replaces, which would turn a number into text.
+    own = re.sub(r'(?m)^( +maxSurge: )"([0-9]+%)"$', r"\1\2", to_yaml(made))
+    resources = "---\n".join([own, *(each.text for each in documents if not each.is_patch)])
     with tempfile.TemporaryDirectory(prefix="torchcrate-patch-") as folder:
         Path(folder, "objects.yaml").write_text(resources, encoding="utf-8")
         kustomization = json.dumps({"resources": ["objects.yaml"], "patches": patches})

@@ -102,6 +102,12 @@ def test_a_patched_pod_keeps_the_server_first_and_is_a_new_revision(patched):
 
 
 @needs_kubectl
+def test_a_number_that_replaces_a_percentage_stays_a_number(patched):
+    made = patched(f"{DEPLOYMENT}spec: {{strategy: {{rollingUpdate: {{maxSurge: 2}}}}}}", max_surge="25%")
+    assert made[0]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 2
+
+
+@needs_kubectl
 def test_an_inference_services_container_takes_a_json_patch(patched):
     change = operation(
         "op: add, path: /spec/predictor/containers/0/workingDir, value: /tmp", "InferenceService"
