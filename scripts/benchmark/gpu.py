@@ -90,6 +90,8 @@ def _time_server(
     endpoint, picture = load.Endpoint.parse(f"127.0.0.1:{port}"), _jpeg()
     command = [*TORCHCRATE, "serve", str(folder.path), "--host", "127.0.0.1", "--port", port]
     env = {"TORCHCRATE_DEVICE": "cpu" if options.on_cpu else "gpu", "TORCHCRATE_MAX_QUEUE": str(2 * clients)}
+    if options.on_cpu:  # a GPU has several by default
+        env["TORCHCRATE_WORKERS"] = "2"
     with scratch(None) as work, Program(command, work, {**env, **variables}) as server:
         server.wait_until(lambda: bool(_classes_given(endpoint, picture)))
         results.notes[f"Speed-ups kept, {case}, {who}"] = _speed_ups_of(port)
