@@ -29,24 +29,24 @@ def stages(work: Path, rehearse: bool) -> list[list[Step]]:
     """A stage's steps run together. With their grace, the stages take 525 seconds at most."""
     python = (sys.executable, "-m")
     model, sizes = ("squeezenet1_1", ["2"]) if rehearse else ("resnet50", ["1", "8", "64"])
-    pytest = (*python, "pytest", "-m", "gpu", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider")
+    pytest = [*python, "pytest", "-m", "gpu", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider"]
     # Without the rest of the suite's set-up, whose packages would have to travel too.
-    pytest += ("--confcutdir=tests/gpu", "-o", "addopts=--import-mode=importlib", "-p", "timeout")
-    pytest += ("-p", "no:logging")  # it would fill the report with torch's debug records
+    pytest += ["--confcutdir=tests/gpu", "-o", "addopts=--import-mode=importlib", "-p", "timeout"]
+    pytest += ["-p", "no:logging"]  # it would fill the report with torch's debug records
     # A process each, since one CUDA error spoils every later call of its process.
     checks = [
         Step(name, [*pytest, f"--basetemp={work / name}", f"tests/gpu/test_{name}.py"], 180)
         for name in _CHECKS
     ]
     # The benchmark finds these in the cache.
-    export = (*python, "torchcrate.builder.cli", "export", "--model", model, "--weights", "none")
-    export += ("--batch-size", sizes[-1])
+    export = [*python, "torchcrate.builder.cli", "export", "--model", model, "--weights", "none"]
+    export += ["--batch-size", sizes[-1]]
     models = [
         Step(f"model-{name}", [*export, "--precision", name, "--out-dir", str(work / name)], 180)
         for name in _PRECISIONS
     ]
-    benchmark = (*python, "scripts.benchmark", "gpu", "--repeats", "1", "--out", str(work / "benchmark"))
-    benchmark += ("--model", model, "--batch-sizes", *sizes, *["--on-cpu", "--seconds", "1"] * rehearse)
+    benchmark = [*python, "scripts.benchmark", "gpu", "--repeats", "1", "--out", str(work / "benchmark")]
+    benchmark += ["--model", model, "--batch-sizes", *sizes, *["--on-cpu", "--seconds", "1"] * rehearse]
     return [
         [Step("machine", [*python, "scripts.gpu.machine", *["--rehearse"] * rehearse], 45)],
         [*checks, *models],
