@@ -17,6 +17,8 @@ FIRST = (
     "tests/image/test_runtimes.py",
     "tests/image/test_containerd_store.py",
     "tests/released/test_images.py",
+    "tests/hooks/test_image.py",
+    "tests/int8/test_image.py",
 )
 
 
