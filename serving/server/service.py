@@ -24,6 +24,9 @@ from torchcrate.serving.server.metrics import Metrics
 from torchcrate.serving.server.thread_pool import ThreadPool, Worker
 from torchcrate.serving.tasks.base import Answer, Options
 
+_WATCH_SECONDS = 1
+_HOOK_HANGS = "A hook hangs. The server needs a restart."
+
 
 class Service:
     """Use it from the event loop only, except for `batcher`."""
@@ -94,7 +97,7 @@ class Service:
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(self._check_time())
+            await asyncio.sleep(min(self._check_time(), _WATCH_SECONDS))
 
     def _check_time(self) -> float:
         """Fail a model or a hook that has passed the timeout. Return the seconds until another could have."""
@@ -104,10 +107,10 @@ class Service:
             reason = f"The {name} hook gave no answer within {timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)."
             self.ledger.fault.set(self.fault or "hook hung")
             logs.event("hook hung", logging.ERROR, reason=reason)
-            self.pool.fail(
-                worker, f"{reason} The server needs a restart.", "A hook hangs. The server needs a restart."
-            )
+            self.pool.fail(worker, f"{reason} The server needs a restart.", _HOOK_HANGS)
             longest = None
+        elif self.fault == "hook hung":  # perhaps in another process, whose memory work here waits for
+            self.pool.fail(None, _HOOK_HANGS, _HOOK_HANGS)
         return min(self.batcher.check_time(), timeout - (longest[0] if longest else 0))
 
     def check_model(self, model: str, version: str = "1") -> None:

@@ -66,7 +66,7 @@ class ThreadPool:
         (name, since), worker = min(running, key=lambda item: item[0][1])
         return time.monotonic() - since, name, worker
 
-    def fail(self, stuck: Worker, failure: str, refusal: str) -> None:
+    def fail(self, stuck: Worker | None, failure: str, refusal: str) -> None:
         """A thread cannot be stopped, and the others may wait for its memory. So all work fails."""
         self._refusal = refusal
         for worker, future in self._waiting.items():

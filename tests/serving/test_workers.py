@@ -12,13 +12,15 @@ import numpy as np
 import psutil
 import pytest
 import uvloop
+from PIL import Image
 
-from tests.preprocessing.pictures import plain
+from tests.preprocessing.pictures import plain, saved
 from tests.serving import folders, pressure
 from tests.serving.folders import NAME, is_answer_to
 from tests.serving.grpc_client import answers, connected, pictures
 from tests.serving.process import PATIENCE, RIGGED, finish, started, until
 from tests.serving.test_lifecycle import failure_of
+from tests.serving.test_many_pictures import at_width, hooked
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.server.config import MIB, Config
 from torchcrate.serving.server.http.uvicorn_server import HttpServer
@@ -219,6 +221,18 @@ def test_a_frozen_worker_is_replaced_and_a_frozen_model_fails_the_probes(folder,
             until(lambda: server.http.get("/health/live").json()["status"] == "model hung")
         finally:
             server.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.slow
+def test_a_hook_that_hangs_fails_what_waits_for_its_memory_in_another_worker(tmp_path):
+    model, _ = hooked(tmp_path, at_width(1000, "open('hangs', 'w'), time.sleep(600)"))
+    large = saved(Image.new("RGB", (1000, 1000)))  # takes 20 MB to decode
+    with started(model, tmp_path, workers=2, inference_timeout=3, decode_memory_mb=30) as server:
+        one, other = workers_of(server)
+        stuck = begin_on(server, one, large)
+        until((tmp_path / "hangs").exists)
+        waiting = begin_on(server, other, large)
+        assert [finish(connection)[0] for connection in (stuck, waiting)] == [500, 503]
 
 
 def test_a_worker_stops_while_it_is_taking_connections(folder):
