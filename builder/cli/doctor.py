@@ -21,6 +21,7 @@ from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.image import BaseSpec, ImageSettings
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.settings.resolve import fields_of
+from torchcrate.builder.workflows.image import runtime_of
 from torchcrate.serving import runtimes
 from torchcrate.serving.runtimes.base import Runtime
 
@@ -79,18 +80,14 @@ def examine(variants: Sequence[Settings]) -> Iterator[Finding]:
         yield Finding("engine", "failed", error.problem, error.remedy)
     # A cpu image has no CUDA, so the GPU is judged for the default image.
     on_gpu = largest.model if largest.model.device == "gpu" else ModelSettings()
-    yield from _gpu(engine, settings, _runtime(on_gpu))
+    yield from _gpu(engine, settings, runtime_of(on_gpu))
     yield from _disks(engine, _disk_for(largest.model))
-
-
-def _runtime(model: ModelSettings) -> Runtime:
-    return runtimes.named(model.runtime) if model.runtime else runtimes.for_format(model.format)
 
 
 def _disk_for(model: ModelSettings) -> _Disk:
     if model.device == "cpu":
         return _CPU
-    return _OWN_CUDA if _runtime(model).gpu_build else _TORCH_CUDA
+    return _OWN_CUDA if runtime_of(model).gpu_build else _TORCH_CUDA
 
 
 def _platform(engine: Engine, base: BaseSpec) -> Finding:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
@@ -20,8 +20,8 @@ from torchcrate.builder.image.wheels.cuda import TorchBuild, image_build, index_
 from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter
 from torchcrate.builder.settings.image import PYTHONS, ImageSettings
 from torchcrate.serving import runtimes
-from torchcrate.serving.folder import ModelFolder
-from torchcrate.serving.runtimes.base import GpuBuild
+from torchcrate.serving.folder import ModelFolder, Target
+from torchcrate.serving.runtimes.base import GpuBuild, Runtime
 
 
 @dataclass(frozen=True)
@@ -99,15 +99,28 @@ def base_stage(engine: Engine, rendered: Rendered, settings: ImageSettings) -> B
     return stage
 
 
+def usual_needs(runtime: Runtime, device: Target, settings: ImageSettings, python: str) -> resolution.Needs:
+    """Of a model that needs only its runtime."""
+    packages = layer_contents.with_server((runtime.build_for(device) or runtime).packages, settings.platform)
+    return _needs(packages, runtime, device, settings, python)
+
+
 def needs_of(folder: ModelFolder, settings: ImageSettings, python: str) -> resolution.Needs:
-    packages = layer_contents.packages_for(folder.info, settings.platform)
-    build = _cuda(folder, settings)
+    info = folder.info
+    packages = layer_contents.packages_for(info, settings.platform)
+    needs = _needs(packages, runtimes.for_format(info.format, info.runtime), info.device, settings, python)
+    return replace(needs, requirements=info.requirements, exported_with=user_packages.exported_with(info))
+
+
+def _needs(
+    packages: tuple[str, ...], runtime: Runtime, device: Target, settings: ImageSettings, python: str
+) -> resolution.Needs:
+    build = image_build(runtime, device, settings.cuda, settings.platform)
     variant = build.variant if "torch" in packages else None
     indexes = Indexes(settings.package_index, settings.torch_index, variant)
     extras = layer_contents.grpc_packages(settings.platform)
-    users = folder.info.requirements, user_packages.exported_with(folder.info)
-    bounds = dict(own.packages) if (own := _gpu_build(folder)) else {}
-    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes, extras, *users, bounds)
+    bounds = dict(own.packages) if (own := runtime.build_for(device)) else {}
+    return resolution.Needs(packages, Interpreter(settings.platform, python), indexes, extras, bounds=bounds)
 
 
 def under_lock(folder: ModelFolder, settings: ImageSettings, lock: Lock | None) -> ImageSettings:

@@ -1,7 +1,7 @@
 """Which files go into which layer."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from torchcrate.builder.image.wheels import resolution, unpack
 from torchcrate.builder.image.wheels.indexes import MACHINES
 from torchcrate.builder.image.wheels.requirements import name_of
 from torchcrate.serving import runtimes
-from torchcrate.serving.folder import ModelFolder, ModelInfo
+from torchcrate.serving.folder import ModelFolder, ModelInfo, Target
+from torchcrate.serving.runtimes.base import Runtime
 
 LIBRARY = "opt/torchcrate"
 _PACKAGE = Path(torchcrate.__file__).parent
@@ -45,23 +46,69 @@ def grpc_packages(platform: str) -> tuple[str, ...]:
 def packages_for(info: ModelInfo, platform: str) -> tuple[str, ...]:
     # The user's packages get the same build of torch as a model would.
     torch = {*map(name_of, info.requirements)} & {*resolution.TORCH_PACKAGES}
-    names = [*server_packages(platform), *info.requires, *torch, *(["torch"] if torch else [])]
-    return tuple(sorted({canonicalize_name(name) for name in names}))
+    return with_server([*info.requires, *torch, *(["torch"] if torch else [])], platform)
 
 
-def _wheel_layers(info: ModelInfo) -> dict[str, str]:
+def with_server(packages: Iterable[str], platform: str) -> tuple[str, ...]:
+    return tuple(sorted({canonicalize_name(name) for name in (*server_packages(platform), *packages)}))
+
+
+def _wheel_layers(runtime: Runtime, device: Target) -> dict[str, str]:
     """Each layer's pattern for the names of its wheels."""
-    runtime = runtimes.for_format(info.format, info.runtime)
-    own = runtime.build_for(info.device)
+    own = runtime.build_for(device)
     names = [n for n in own.packages if not n.startswith("nvidia-")] if own else runtime.large_packages
     large = {name: name for name in names}
-    return {**(_CUDA_LAYERS if info.device == "gpu" else {}), **large, "wheels": ".*"}
+    return {**(_CUDA_LAYERS if device == "gpu" else {}), **large, "wheels": ".*"}
 
 
 def layer_names(info: ModelInfo) -> tuple[str, ...]:
     """From rarely to often changed."""
+    wheels = _wheel_layers(runtimes.for_format(info.format, info.runtime), info.device)
     users = ["requirements"] if info.requirements else []
-    return (*_wheel_layers(info), "bytecode", *users, "server", "model", "companions")
+    return (*wheels, "bytecode", *users, "server", "model", "companions")
+
+
+def _library_files(wheels: Sequence[Wheel], needs: resolution.Needs, whole: bool = False) -> list[tar.Member]:
+    resolution.fetch(wheels, needs)
+    files = (file for wheel in wheels for file in unpack.wheel_files(resolution.path_of(wheel), whole))
+    return [file.under(LIBRARY) for file in files]
+
+
+def _rules() -> str:
+    return cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
+
+
+def _bytecode_inputs(wheels: Sequence[Wheel], base: tuple[Engine, Base] | None) -> list[object]:
+    compiler = [cache.file_sha256(path) for path in (bytecode.SCRIPT, Path(bytecode.__file__))]
+    return [_rules(), wheels, compiler, base and base[1].id]
+
+
+def runtime_jobs(
+    runtime: Runtime,
+    device: Target,
+    wheels: Sequence[Wheel],
+    needs: resolution.Needs,
+    base: tuple[Engine, Base] | None,
+) -> dict[str, Callable[[], Layer]]:
+    """What gives each layer that models share, by its name. The slowest comes first."""
+
+    def unpacked(group: Sequence[Wheel], _scratch: Path) -> list[tar.Member]:
+        return _library_files(group, needs)
+
+    def compiled(scratch: Path) -> list[tar.Member]:
+        if base is None:
+            return []
+        return bytecode.compile_in(base[0], base[1].id, LIBRARY, _library_files(wheels, needs), scratch)
+
+    jobs: dict[str, Callable[[], Layer]] = {
+        "bytecode": partial(layers.cached_layer, "bytecode", _bytecode_inputs(wheels, base), compiled)
+    }
+    left, rules = list(wheels), _rules()
+    for name, pattern in _wheel_layers(runtime, device).items():
+        group = [wheel for wheel in left if re.fullmatch(pattern, wheel.name)]
+        left = [wheel for wheel in left if wheel not in group]
+        jobs[name] = partial(layers.cached_layer, name, [rules, group], partial(unpacked, group))
+    return jobs
 
 
 def write_layers(
@@ -75,49 +122,24 @@ def write_layers(
 
     `runtime` are the wheels that the image would have without REQUIREMENTS. The others get their own layer.
     """
-    chosen = tuple(wheel for wheel in wheels if wheel in runtime)
+    info = folder.info
+    chosen = [wheel for wheel in wheels if wheel in runtime]
     users = [wheel for wheel in wheels if wheel not in runtime]
-    patterns = _wheel_layers(folder.info)
-    rules = cache.key_of(LIBRARY, cache.file_sha256(Path(unpack.__file__)))
-
-    def library_files(group: Sequence[Wheel], _scratch: Path) -> list[tar.Member]:
-        resolution.fetch(group, needs)
-        return [
-            file.under(LIBRARY)
-            for wheel in group
-            for file in unpack.wheel_files(resolution.path_of(wheel), whole=wheel in users)
-        ]
-
-    def compiled(scratch: Path) -> list[tar.Member]:
-        if base is None:
-            return []
-        return bytecode.compile_in(base[0], base[1].id, LIBRARY, library_files(chosen, scratch), scratch)
 
     def users_files(scratch: Path) -> list[tar.Member]:
-        files = library_files(users, scratch)
+        files = _library_files(users, needs, whole=True)
         made = bytecode.compile_in(base[0], base[1].id, LIBRARY, files, scratch) if base and files else []
         return [*files, *(file for file in made if file.path.startswith(f"{LIBRARY}/"))]
 
-    compiler = [cache.file_sha256(path) for path in (bytecode.SCRIPT, Path(bytecode.__file__))]
-    # The slowest comes first.
-    jobs: dict[str, Callable[[], Layer]] = {
-        "bytecode": partial(
-            layers.cached_layer, "bytecode", [rules, chosen, compiler, base and base[1].id], compiled
-        )
-    }
-    left = list(chosen)
-    for name, pattern in patterns.items():
-        group = [wheel for wheel in left if re.fullmatch(pattern, wheel.name)]
-        left = [wheel for wheel in left if wheel not in group]
-        jobs[name] = partial(layers.cached_layer, name, [rules, group], partial(library_files, group))
-    if folder.info.requirements:
-        inputs = [rules, users, compiler, base and base[1].id]
+    jobs = runtime_jobs(runtimes.for_format(info.format, info.runtime), info.device, chosen, needs, base)
+    if info.requirements:
+        inputs = _bytecode_inputs(users, base)
         jobs["requirements"] = partial(layers.cached_layer, "requirements", inputs, users_files)
     jobs["server"] = _server_layer
     for name, files in (("model", [folder.model_file]), ("companions", folder.companions)):
         jobs[name] = partial(layers.layer_of_files, name, {f"model/{file.name}": file for file in files})
     written = dict(zip(jobs, progress.in_parallel(jobs.values()), strict=True))
-    return tuple(written[name] for name in layer_names(folder.info))
+    return tuple(written[name] for name in layer_names(info))
 
 
 def _server_layer() -> Layer:

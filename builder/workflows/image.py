@@ -9,7 +9,7 @@ from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export import out_dir
 from torchcrate.builder.export.types import Export, default_tag
-from torchcrate.builder.image import build, build_context, dockerfile, smoke
+from torchcrate.builder.image import build, build_context, dockerfile, smoke, usual_runtime
 from torchcrate.builder.image.base import selection
 from torchcrate.builder.image.engine import containers, records
 from torchcrate.builder.image.engine.docker_api import connect, connect_if_running, labels_of
@@ -20,9 +20,11 @@ from torchcrate.builder.image.wheels import requirements
 from torchcrate.builder.image.wheels.cuda import image_build
 from torchcrate.builder.reference import Reference, parse_given, repository_name
 from torchcrate.builder.settings import Settings
+from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.workflows import report
 from torchcrate.builder.workflows.export import inputs_of, publish_export, verified_export
 from torchcrate.serving import runtimes
+from torchcrate.serving.runtimes.base import Runtime
 
 # Told of an image whose layers are ready, before the engine loads it and the smoke test runs.
 BeforeLoad = Callable[[Export, Reference, Content], None]
@@ -34,15 +36,27 @@ def image_reference(settings: Settings, exported: Export) -> Reference:
     return replace(Reference.parse(name), tag=settings.image.tag or default_tag(info))
 
 
+def runtime_of(model: ModelSettings) -> Runtime:
+    return runtimes.named(model.runtime) if model.runtime else runtimes.for_format(model.format)
+
+
 def check_image_settings(settings: Settings) -> None:
     """Refuse what cannot work, before any slow step."""
     model = settings.model
-    runtime = runtimes.named(model.runtime) if model.runtime else runtimes.for_format(model.format)
-    image_build(runtime, model.device, settings.image.cuda, settings.image.platform)
+    image_build(runtime_of(model), model.device, settings.image.cuda, settings.image.platform)
     if settings.image.template:
         dockerfile.parse(settings.image.template)
     if settings.image.require_gpu and settings.model.device == "cpu":
         raise InputError("REQUIRE_GPU has no use with DEVICE=cpu.", "Leave out one of the two.")
+
+
+def export_for_image(settings: Settings) -> Export:
+    """The verified export. A gpu image's large layers are written meanwhile."""
+    export = partial(verified_export, settings)
+    if settings.model.device != "gpu":
+        return export()
+    lock = Lock.read(settings.output.lock_file)
+    return usual_runtime.beside(export, runtime_of(settings.model), settings.image, lock)
 
 
 def make_image(
@@ -51,7 +65,7 @@ def make_image(
     """The tag and OUT_DIR change only once the smoke test has passed."""
     check_image_settings(settings)
     # Bad input is named before a missing engine.
-    exported = exported or verified_export(settings)
+    exported = exported or export_for_image(settings)
     out_dir.check_folder(settings.output.out_dir, exported, inputs_of(settings))
     engine = connect()
     containers.remove_abandoned(engine)

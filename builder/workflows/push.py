@@ -31,8 +31,14 @@ from torchcrate.builder.registry.signing import Signer
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.sources.naming import model_name
 from torchcrate.builder.workflows import on_cluster, replace_guard, report
-from torchcrate.builder.workflows.export import inputs_of, verified_export
-from torchcrate.builder.workflows.image import BeforeLoad, check_image_settings, image_reference, make_image
+from torchcrate.builder.workflows.export import inputs_of
+from torchcrate.builder.workflows.image import (
+    BeforeLoad,
+    check_image_settings,
+    export_for_image,
+    image_reference,
+    make_image,
+)
 
 
 def push_image(
@@ -105,7 +111,7 @@ def planned(settings: Settings) -> Pushed:
 def save_image(settings: Settings, archive: Path, is_folder: bool) -> tuple[Image, Path]:
     """Build if needed, and write the image to the file `archive`, or into that folder."""
     check_image_settings(settings)
-    exported = verified_export(settings)
+    exported = export_for_image(settings)
     if is_folder:
         archive /= f"{folder_name(exported.folder.info)}.tar"
         ownership.refuse_inputs([archive], inputs_of(settings), "ARCHIVE")
@@ -119,7 +125,7 @@ def image_to_ship(
 ) -> Image:
     """The verified image, unless building it would replace one of other weights."""
     check_image_settings(settings)
-    exported = exported or verified_export(settings)
+    exported = exported or export_for_image(settings)
     if not settings.push.replace:
         replace_guard.refuse_other_model(image_reference(settings, exported), exported)
     return make_image(settings, exported, before_load)

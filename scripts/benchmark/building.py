@@ -6,9 +6,7 @@ import shutil
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import pip
 
@@ -24,7 +22,7 @@ from torchcrate.builder.settings.image import ImageSettings
 from torchcrate.builder.settings.resolve import from_keywords
 from torchcrate.builder.sources import hub
 from torchcrate.serving import runtimes
-from torchcrate.serving.folder import ModelFolder, Target
+from torchcrate.serving.folder import Target
 
 from .pipelines import BASELINE, Given, HandWritten, Torchcrate
 from .processes import scratch
@@ -37,6 +35,7 @@ BOTH = "From nothing to a pushed image, s"
 ANOTHER, UNCHANGED = "Another model, verified and pushed, s", "Unchanged rerun, s"
 SIZE, MEMORY = "Image size, MB", "Builder's peak memory outside the model worker, MB"
 ONNX_GPU, ONNX_CPU = "torchcrate ONNX GPU", "torchcrate ONNX CPU"
+_IMAGES: list[tuple[str, Target]] = [("torchscript", "gpu"), ("onnx", "gpu"), ("onnx", "cpu")]
 
 
 def run(options: Namespace, results: Results) -> None:
@@ -113,22 +112,17 @@ def _gather(folder: Path) -> Given:
         best_class[model] = exported.report["prediction"]["predictions"][0]["index"]
     engine, settings, archive = connect(), from_keywords({}).image, folder / "base.tar"
     selection.choose(engine, settings.base)
-    _download_wheels(exported.folder, settings)
+    _download_wheels(settings)
     name = f"{selection.KEPT_REPOSITORY}:{settings.base.python_version}-amd64"
     with archive.open("wb") as file:
         file.writelines(engine.client.api.get_image(name))
     return Given(name, archive, _context(folder / "context", settings), weights, best_class)
 
 
-def _download_wheels(folder: ModelFolder, settings: ImageSettings) -> None:
+def _download_wheels(settings: ImageSettings) -> None:
     """Those of every image that is measured, since the sandbox has no network."""
-    onnx = runtimes.for_format("onnx")
-    variants = [folder.info]
-    for device in get_args(Target):
-        requires = tuple((onnx.build_for(device) or onnx).packages)
-        variants.append(replace(folder.info, format="onnx", runtime=None, device=device, requires=requires))
-    for info in variants:
-        needs = build.needs_of(replace(folder, info=info), settings, settings.base.python_version)
+    for format, device in _IMAGES:
+        needs = build.usual_needs(runtimes.for_format(format), device, settings, settings.base.python_version)
         resolution.fetch(resolution.resolve(needs), needs)
 
 
