@@ -26,7 +26,7 @@ from torchcrate.serving.folder import Target
 
 from .pipelines import BASELINE, Given, HandWritten, Torchcrate
 from .processes import scratch
-from .results import Ratio, Results, note_list, ratio_table
+from .results import Ratio, Results, note_list, ratio_table, sample_table
 from .sandbox import Sandbox, require_tools, sandbox
 
 FIRST, SECOND = "resnet50", "resnet18"
@@ -148,6 +148,8 @@ def _context(folder: Path, settings: ImageSettings) -> Path:
 
 def markdown(results: Results) -> list[str]:
     theirs, ours = HandWritten.name, Torchcrate.name
+    if not results.values((BOTH, theirs)):
+        return [note_list(results), sample_table(results)]
     ratios = [
         *(Ratio(m, (m, theirs), (m, ours)) for m in (IMAGE, PUSH, BOTH, ANOTHER, UNCHANGED)),
         Ratio(f"{BOTH}, ONNX GPU", (BOTH, theirs), (BOTH, ONNX_GPU)),
