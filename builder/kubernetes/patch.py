@@ -11,7 +11,7 @@ from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.kubernetes import additions, patch_file
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, labels
 from torchcrate.builder.kubernetes.patch_file import Document
-from torchcrate.builder.kubernetes.pod import pod_of
+from torchcrate.builder.kubernetes.pod import config_maps_of, pod_of
 from torchcrate.builder.kubernetes.workload import Object, Workload
 from torchcrate.builder.kubernetes.yaml_text import from_yaml, to_yaml
 from torchcrate.serving.server.config import Config
@@ -38,7 +38,7 @@ def apply(made: list[Object], workload: Workload) -> list[Object]:
             _require_labels(additions.address(item), item["metadata"], workload.name)
             if item["metadata"].get("namespace") != workload.settings.namespace:
                 raise InputError("KUBE_PATCH changes an object's namespace.", "Set NAMESPACE instead.")
-        _finish_pod(own[0], pod_of(made[0]), workload.name)
+        _finish_pod(own[0], pod_of(made[0]), added, workload.name)
         additions.record(own, added)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(
@@ -79,7 +79,7 @@ def _require_labels(what: str, metadata: Object, name: str) -> None:
         )
 
 
-def _finish_pod(owner: Object, unpatched: Object, name: str) -> None:
+def _finish_pod(owner: Object, unpatched: Object, added: list[Object], name: str) -> None:
     pod = pod_of(owner)
     metadata, spec = pod["metadata"], pod["spec"]
     _require_labels("the pods", metadata, name)
@@ -92,7 +92,9 @@ def _finish_pod(owner: Object, unpatched: Object, name: str) -> None:
         # of both, the account stays after the patch is dropped.
         spec["serviceAccount"] = spec["serviceAccountName"]
     if pod != unpatched:
-        metadata["labels"][REVISION_LABEL] = cache.key_of(pod)[:12]
+        # A running container does not see a change to its variables, so new data needs new pods.
+        data = [(item.get("data"), item.get("binaryData")) for item in config_maps_of(pod, added)]
+        metadata["labels"][REVISION_LABEL] = cache.key_of(pod, *data)[:12]
 
 
 def _check_containers(spec: Object, server: Object, kind: str) -> None:

@@ -81,8 +81,10 @@ def _scalars(node: yaml.Node) -> Iterator[yaml.ScalarNode]:
 
 def _fill_in(node: yaml.Node, name: str) -> None:
     for scalar in _scalars(node):
-        if NAME in scalar.value:
+        # Kustomize would write a bare date back with a time of day.
+        if NAME in scalar.value or scalar.tag.endswith(":timestamp"):
             scalar.value, scalar.style = scalar.value.replace(NAME, name), '"'
+            scalar.tag = "tag:yaml.org,2002:str"
 
 
 def _fields(node: yaml.Node | None) -> dict[str, yaml.Node]:

@@ -1,5 +1,7 @@
 """The pod, which a Deployment and an InferenceService share."""
 
+from collections.abc import Iterator
+
 from torchcrate.builder import cache
 from torchcrate.builder.image.metadata import USER_ID
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, labels
@@ -11,6 +13,7 @@ from torchcrate.builder.settings.deploy import GPU
 _PAUSE_SECONDS = 5
 # After the server's drain, for its last refusals to go out.
 _EXIT_SECONDS = 10
+_CONFIG_MAP_FIELDS = ("configMap", "configMapRef", "configMapKeyRef")
 _METADATA = ("labels", "annotations")
 # What a predictor holds beside the fields of its pod.
 _KSERVE_FIELDS = (
@@ -45,6 +48,25 @@ def pod_of(owner: Object) -> Object:
     metadata = {key: predictor[key] for key in _METADATA if key in predictor}
     spec = {key: value for key, value in predictor.items() if key not in (*_METADATA, *_KSERVE_FIELDS)}
     return {"metadata": metadata, "spec": spec}
+
+
+def config_map_references(part: object) -> Iterator[Object]:
+    """The places in a pod, or in a part of one, that hold the `name` of a ConfigMap."""
+    if isinstance(part, list):
+        for item in part:
+            yield from config_map_references(item)
+    elif isinstance(part, dict):
+        for key, value in part.items():
+            if key in _CONFIG_MAP_FIELDS and isinstance(value, dict) and "name" in value:
+                yield value
+            else:
+                yield from config_map_references(value)
+
+
+def config_maps_of(pod: Object, objects: list[Object]) -> list[Object]:
+    """Those among `objects` that the pod reads."""
+    names = [reference["name"] for reference in config_map_references(pod["spec"])]
+    return [item for item in objects if item["kind"] == "ConfigMap" and item["metadata"]["name"] in names]
 
 
 def _spec(workload: Workload) -> Object:

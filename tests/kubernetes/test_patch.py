@@ -91,14 +91,26 @@ def test_what_is_not_patched_stays_as_it_was(patched, kserve):
 @needs_kubectl
 def test_a_patched_pod_keeps_the_server_first_and_is_a_new_revision(patched):
     secret = "{name: TORCHCRATE_TOKEN, valueFrom: {secretKeyRef: {name: a, key: b}}}"
-    server = f"{{name: server, env: [{secret}, {{name: A, value: 'on'}}, {{name: B, value: '1e3'}}]}}"
+    day = "{name: C, value: 2026-01-02}"
+    server = f"{{name: server, env: [{secret}, {{name: A, value: 'on'}}, {{name: B, value: '1e3'}}, {day}]}}"
     text = in_pod(f"containers: [{{name: proxy, image: proxy}}, {server}]")
     pod = manifests.pod_of(patched(text, server_env="A=word")[0])
     plain = manifests.pod_of(manifests.objects(workload(server_env="A=word"))[0])
     assert [container["name"] for container in pod["spec"]["containers"]] == ["server", "proxy"]
     values = {variable["name"]: variable.get("value") for variable in pod["spec"]["containers"][0]["env"]}
-    assert {"A": "on", "B": "1e3", "TORCHCRATE_DEVICE": "gpu"}.items() <= values.items()
+    assert {"A": "on", "B": "1e3", "C": "2026-01-02", "TORCHCRATE_DEVICE": "gpu"}.items() <= values.items()
     assert pod["metadata"]["labels"][REVISION_LABEL] != plain["metadata"]["labels"][REVISION_LABEL]
+
+
+@needs_kubectl
+def test_new_data_in_a_config_map_that_the_pod_reads_is_a_new_revision(patched):
+    def revision(**values):
+        text = in_pod("containers: [{name: server, envFrom: [{configMapRef: {name: read}}]}]")
+        for name, value in values.items():
+            text += f"---\napiVersion: v1\nkind: ConfigMap\nmetadata:\n name: {name}\ndata:\n A: {value}\n"
+        return manifests.pod_of(patched(text)[0])["metadata"]["labels"][REVISION_LABEL]
+
+    assert revision(read="a") == revision(read="a", dashboard="b") != revision(read="b")
 
 
 @needs_kubectl
