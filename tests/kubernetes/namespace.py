@@ -16,7 +16,7 @@ def eventually(check):
     deadline = time.monotonic() + 300
     while not (result := check()):
         assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.5)
+        time.sleep(0.2)
     return result
 
 

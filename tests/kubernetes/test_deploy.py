@@ -17,7 +17,6 @@ from torchcrate.builder.kubernetes.names import object_name
 pytestmark = pytest.mark.cluster
 
 MADE = ["deployment.apps/tiny", "service/tiny"]
-SMALL = ["--cpu", "400m"]
 
 
 def specs(namespace):
@@ -61,7 +60,7 @@ def test_manifests_push_nothing_and_apply_once_pushed(namespace, client, registr
 def test_options_come_and_go_and_undeploy_leaves_what_is_not_ours(namespace, client, tiny):
     namespace.kubectl("create", "secret", "generic", "api", "--from-literal=token=sesame\n")
     namespace.kubectl("create", "service", "clusterip", "neighbour", "--tcp=80")
-    base = ["--image", tiny, *SMALL, "--token-secret", "api"]
+    base = ["--image", tiny, "--token-secret", "api"]
     first = namespace.torchcrate("deploy", *base, "--replicas", "2")
     where = f"namespace {namespace.name} of context {namespace.context}"
     assert first.stdout == f"tiny is ready in {where}: 2 pods of {tiny}\n"

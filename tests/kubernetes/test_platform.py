@@ -13,7 +13,6 @@ pytestmark = pytest.mark.cluster
 
 PATCHES = REPOSITORY / "examples/patches"
 GRPC_CLIENT = Path(__file__).with_name("grpc_client.py")
-SMALL = ["--cpu", "400m"]
 TEXT = "$(TORCHCRATE_DEVICE), $$ and $"
 
 
@@ -25,7 +24,7 @@ def test_no_request_is_lost_when_a_pod_is_deleted_and_an_update_rolls(namespace,
     def pods():
         return {pod["metadata"]["name"] for pod in namespace.pods("tiny")}
 
-    base = ["--image", tiny, *SMALL, "--replicas", "2"]
+    base = ["--image", tiny, "--replicas", "2"]
     # With workers, as beside a GPU. test_resnet50.py stops a single process.
     namespace.torchcrate("deploy", *base, "--server-env", "TORCHCRATE_WORKERS=2")
     expected, first = client.ask(namespace, "tiny"), pods()
@@ -43,7 +42,7 @@ def test_no_request_is_lost_when_a_pod_is_deleted_and_an_update_rolls(namespace,
 
 
 def test_variables_grpc_and_patches_come_and_go(namespace, client, tiny):
-    base = ["--image", tiny, *SMALL]
+    base = ["--image", tiny]
     patches = ["--kube-patch", f"{PATCHES}/service-account.yaml,{PATCHES}/ingress.yaml"]
     variables = ["--server-env", f"TORCHCRATE_GRPC_PORT=9001,TORCHCRATE_SERVED_NAME=cats,GREETING={TEXT}"]
     scaling = ["--max-replicas", "2", "--autoscale-queue", "8"]
