@@ -91,6 +91,8 @@ def smoke(image: str, **settings: Any) -> dict[str, Any]:
 
 def deploy(model: "str | PathLike[str] | None" = None, **settings: Any) -> dict[str, Any]:
     """Roll out a model or an `image`, and give what `deploy --json` prints. For a module, `push` it first."""
+    if not isinstance(model, str | PathLike | None):
+        raise InputError("`deploy` takes no module.", "`push` it, and give the result as `image`.")
     resolved = from_keywords({**settings, "model": model and fspath(model)})
     return deploying.deploy(resolved, deploying.choose_cluster(resolved))
 

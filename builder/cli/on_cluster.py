@@ -8,7 +8,7 @@ from torchcrate.builder.cli import console
 
 def describe_device(proof: Mapping[str, Any]) -> str:
     if proof["device"] != "cuda":
-        return "cpu"
+        return "cpu; no GPU was exercised"
     return f"{proof['device_name']}, NVIDIA driver {proof['driver'] or 'unknown'}"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import click
 from pydantic.fields import FieldInfo
 
+from torchcrate.builder import progress
 from torchcrate.builder.cli import console
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings import Settings
@@ -48,6 +49,12 @@ def command(
         def read(flags: dict[str, Any], config: Path | None) -> list[Settings]:
             file = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
             switch = resolve(["check"], flags, os.environ, file)[0] if on_cluster else Settings()
+            # Whoever set it counts on a check before TAG moves.
+            if on_cluster and os.environ.get("ON_CLUSTER") and not switch.check.model_fields_set:
+                progress.warn(
+                    "The variable ON_CLUSTER is not read, so nothing is checked in the cluster. Give "
+                    "--on-cluster, ON_CLUSTER=1 as an argument of make, or TORCHCRATE_ON_CLUSTER=1."
+                )
             unused = [key for key in flags if flags[key] is not None and key not in (*own, "on_cluster")]
             if unused and not switch.check.on_cluster:
                 raise InputError(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.kubernetes import patch_file
 from torchcrate.builder.kubernetes.kubectl import Cluster
@@ -13,6 +14,7 @@ from torchcrate.builder.kubernetes.yaml_text import to_yaml
 from torchcrate.builder.settings.deploy import DeploySettings
 
 ANNOTATION = "torchcrate.dev/added"
+_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _ADDRESS = re.compile(r"[a-z][-a-z0-9.]*/[^/\s]+")
 # What a pod can name, and does not start without.
 _USED_BY_PODS = ("ServiceAccount", "ConfigMap", "ResourceClaimTemplate", "SecretProviderClass")
@@ -96,5 +98,17 @@ def lent(cluster: Cluster, objects: list[Object]) -> Iterator[None]:
             made.append(address(item))
         yield
     finally:
-        if made:
-            cluster.run("delete", *made, "--ignore-not-found", problem=f"Cannot remove {', '.join(made)}")
+        _take_back(cluster, made)
+
+
+def _take_back(cluster: Cluster, made: list[str]) -> None:
+    """Never raises, since that would hide the verdict. What a deploy has applied meanwhile is its own now."""
+    try:
+        for item in find(cluster, made):
+            if _APPLIED not in item["metadata"].get("annotations", {}):
+                what = address(item)
+                cluster.run("delete", what, "--ignore-not-found", problem=f"Cannot remove {what}")
+    except StepError as error:
+        progress.warn(
+            "%s\nTo remove what the check made: %s", error.problem, cluster.command("delete", *made)
+        )

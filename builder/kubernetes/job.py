@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, labels
+from torchcrate.builder.kubernetes.pod import config_map_references, config_maps_of
 from torchcrate.builder.kubernetes.workload import Object
 
 # On the Job and its pod. Its value is the workload's name.
@@ -46,3 +47,18 @@ def check_job(pod: Object, name: str, suffix: str, deadline: int) -> Object:
             "template": pod,
         },
     }
+
+
+def with_own_config_maps(job: Object, objects: list[Object]) -> list[Object]:
+    """Point the Job at copies of the patch's ConfigMaps, and give `objects` with the copies in their place.
+
+    The cluster's own still hold the data of the running version, which the check must neither use nor change.
+    """
+    pod, copies = job["spec"]["template"], []
+    for number, item in enumerate(config_maps_of(pod, objects)):
+        name = f"{job['metadata']['name']}-{number}"
+        copies.append(item | {"metadata": job["metadata"] | {"name": name}})
+        for reference in config_map_references(pod["spec"]):
+            if reference["name"] == item["metadata"]["name"]:
+                reference["name"] = name
+    return [*(item for item in objects if item["kind"] != "ConfigMap"), *copies]

@@ -76,6 +76,13 @@ class Cluster:
         found = json.loads(shown.stdout) if shown.stdout.strip() else {"items": []}
         return list(found.get("items", [found]))
 
+    def require_namespace(self) -> None:
+        if self.get_if_allowed("namespaces", self.namespace) == []:
+            raise InputError(
+                f"Context {self.context} has no namespace {self.namespace}.",
+                f"Check NAMESPACE, or create it: {self.command('create', 'namespace', self.namespace)}",
+            )
+
     def get_if_allowed(self, *what: str) -> list[Object] | None:
         """None where the user's role does not reach that far, or the cluster has no such kind."""
         try:

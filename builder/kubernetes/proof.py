@@ -12,7 +12,7 @@ from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.kubernetes import additions, diagnosis, manifests, nodes, rollout
 from torchcrate.builder.kubernetes.diagnosis import Diagnosis, condition
-from torchcrate.builder.kubernetes.job import check_job
+from torchcrate.builder.kubernetes.job import check_job, with_own_config_maps
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.workload import Object, Workload
 
@@ -32,6 +32,7 @@ class Proof:
 
     device: str  # "cpu" or "cuda"
     device_name: str
+    gpu_exercised: bool
     driver: str  # NVIDIA's; empty on a CPU, or if neither the pod nor its node tells
     batch_sizes: tuple[int, ...]
     speed_ups: str
@@ -45,11 +46,7 @@ class Proof:
 
 def check_access(cluster: Cluster) -> None:
     """Before anything is built or pushed."""
-    if cluster.get_if_allowed("namespaces", cluster.namespace) == []:
-        raise InputError(
-            f"Context {cluster.context} has no namespace {cluster.namespace}.",
-            f"Check NAMESPACE, or create it: {cluster.command('create', 'namespace', cluster.namespace)}",
-        )
+    cluster.require_namespace()
 
     def is_denied(verb: str, kind: str) -> bool:
         answer = cluster.run("auth", "can-i", verb, kind, problem="Cannot ask for your rights", check=False)
@@ -64,32 +61,35 @@ def check_access(cluster: Cluster) -> None:
 
 
 def run(cluster: Cluster, workload: Workload) -> Proof:
-    """Raises StepError unless the server turned ready, and on a GPU if the image is for one."""
+    """Raises StepError unless the server turned ready, and on a GPU if its pod asked for one."""
     objects = manifests.objects(workload)
     deadline = workload.settings.rollout_deadline
     job = check_job(manifests.pod_of(objects[0]), workload.name, secrets.token_hex(4), deadline)
     name = job["metadata"]["name"]
+    needed = with_own_config_maps(job, objects)
     with (
         progress.step(f"Running the start-up check as job/{name} in {cluster}"),
-        additions.lent(cluster, objects),
+        additions.lent(cluster, needed),
         _created(cluster, job),
     ):
         [pod] = rollout.watch(cluster, partial(_look, cluster, name), deadline, _WHAT).new_pods
-    proof = read_proof(pod, cluster, workload.facts.device)
-    if proof.device == "cuda" and not proof.driver:
+    proof = read_proof(pod, cluster, needs_gpu=bool(workload.gpus))
+    if proof.gpu_exercised and not proof.driver:
         proof = replace(proof, driver=nodes.driver_of(cluster, proof.node))
     return proof
 
 
-def read_proof(pod: Object, cluster: Cluster, built_for: str) -> Proof:
+def read_proof(pod: Object, cluster: Cluster, *, needs_gpu: bool) -> Proof:
     """From a pod whose server's container has ended with status 0."""
     said, node = _ending(pod).get("message", ""), pod["spec"]["nodeName"]
     try:
         ready = json.loads(said)
+        on_gpu = ready["device"] == "cuda"
         proof = Proof(
             device=ready["device"],
             device_name=ready["device_name"],
-            driver=ready["driver"] if ready["device"] == "cuda" else "",
+            gpu_exercised=on_gpu,
+            driver=ready["driver"] if on_gpu else "",
             batch_sizes=tuple(ready["batch_sizes"]),
             speed_ups=ready["speed_ups"],
             error=ready["check_error"],
@@ -103,9 +103,9 @@ def read_proof(pod: Object, cluster: Cluster, built_for: str) -> Proof:
             f"{_WHAT} failed: its container ended without a verdict.\n    {said}".rstrip(),
             "Check whether a policy of the cluster changes the pod's command or its termination message.",
         ) from error
-    if built_for == "gpu" and proof.device != "cuda":
+    if needs_gpu and not on_gpu:
         raise StepError(
-            f"{_WHAT} failed: this gpu image ran on the CPU of the node {node}, and not on a GPU.",
+            f"{_WHAT} failed: the pod asked for a GPU, but the model ran on the CPU of the node {node}.",
             "Check that nothing sets TORCHCRATE_DEVICE to cpu or auto in the pod.",
         )
     return proof

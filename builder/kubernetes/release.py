@@ -28,11 +28,7 @@ def check(cluster: Cluster, name: str, settings: DeploySettings) -> list[Object]
     """Find what would stop a deploy before anything is built or pushed. Return what is deployed now."""
     if settings.kserve:
         check_for_kserve(name, cluster.namespace)
-    if cluster.get_if_allowed("namespaces", cluster.namespace) == []:
-        raise InputError(
-            f"Context {cluster.context} has no namespace {cluster.namespace}.",
-            f"Check NAMESPACE, or create it: {cluster.command('create', 'namespace', cluster.namespace)}",
-        )
+    cluster.require_namespace()
     if settings.kserve and cluster.get_if_allowed(INFERENCE_SERVICES, name) is None:
         raise InputError(
             f"KServe is not installed, or not open to you, in {cluster}.", "Install it, or leave KSERVE out."

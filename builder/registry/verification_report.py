@@ -11,7 +11,16 @@ MEDIA_TYPE = "application/vnd.torchcrate.verification.v1+json"
 # The rest of the export's report may hold timings, and paths on the builder's machine.
 _EXPORT_FIELDS = ("device", "error", "tolerance", "prediction")
 # Nor are the names of the cluster and its node for all who can pull the image.
-_CLUSTER_FIELDS = ("passed", "device", "device_name", "driver", "batch_sizes", "speed_ups", "error")
+_CLUSTER_FIELDS = (
+    "passed",
+    "device",
+    "device_name",
+    "gpu_exercised",
+    "driver",
+    "batch_sizes",
+    "speed_ups",
+    "error",
+)
 _ACCURACY_FIELDS = ("metric", "accuracy", "correct", "total", "minimum")
 
 

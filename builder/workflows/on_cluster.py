@@ -21,7 +21,7 @@ from torchcrate.builder.sources.naming import model_name
 def prepare(settings: Settings) -> Cluster:
     """Choose the cluster, and refuse what would stop the check, before anything slow."""
     if settings.model.model:
-        _check_device(settings.model.device, settings.deploy.gpus)
+        check_gpus(settings.model.device, settings.deploy.gpus)
         if settings.deploy.kube_patch:
             patch_file.read(object_name(model_name(settings.model)), settings.deploy)
     cluster = Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
@@ -61,17 +61,9 @@ def refuse_unfit(
 
 def prove(cluster: Cluster, workload: Workload) -> dict[str, Any]:
     """Run the check, and give the report's `on_cluster`."""
-    _check_device(workload.facts.device, workload.settings.gpus)
     passed = proof.run(cluster, workload)
     for warning in passed.warnings:
         progress.warn("The server on %s said: %s", passed.node, warning)
+    if workload.facts.device == "gpu" and not passed.gpu_exercised:
+        progress.warn("With GPUS=0 no GPU was exercised, so this check says nothing of the image on a GPU.")
     return asdict(passed)
-
-
-def _check_device(device: str, gpus: int | None) -> None:
-    check_gpus(device, gpus)
-    if device == "gpu" and gpus == 0:
-        raise InputError(
-            "With GPUS=0, ON_CLUSTER would run a gpu image on a CPU, which proves nothing of a GPU.",
-            "Leave out one of the two, or build with DEVICE=cpu.",
-        )

@@ -20,6 +20,8 @@ def check_on_cluster(settings: Settings, image: str | None) -> dict[str, Any]:
     """Check `image`, or else the one that the settings build. Give the details for --json."""
     if not image and not settings.model.model:
         raise InputError("Neither IMAGE nor MODEL is set.", "Give an image, or MODEL and REGISTRY.")
+    if settings.image.require_gpu and settings.deploy.gpus == 0:
+        raise InputError("REQUIRE_GPU is set, and with GPUS=0 the check gets no GPU.", "Leave one out.")
     if not image:
         return push.details(settings, push.push_image(settings, tag=False))
     given = parse_given(image)

@@ -13,7 +13,7 @@ from tests.support import REPOSITORY
 from torchcrate.builder.cli import cli, on_cluster
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.kubernetes import diagnosis, manifests, proof
-from torchcrate.builder.kubernetes.job import check_job
+from torchcrate.builder.kubernetes.job import check_job, with_own_config_maps
 from torchcrate.builder.kubernetes.kubectl import Cluster
 
 FOLDER = REPOSITORY / "tests/released/0.1.0/folders/classification-onnx"
@@ -39,6 +39,21 @@ def test_the_job_has_the_pods_settings_and_nothing_selects_it(kserve):
     assert "$" not in checked["spec"]["containers"][0]["command"][2]
 
 
+def test_the_job_reads_its_own_copy_of_a_config_map_that_the_patch_adds():
+    pod = manifests.pod_of(manifests.objects(workload())[0])
+    pod["spec"]["containers"][0]["envFrom"] = [
+        {"configMapRef": {"name": name}} for name in ("ours", "theirs")
+    ]
+    pod["spec"]["volumes"] = [{"projected": {"sources": [{"configMap": {"name": "ours"}}]}}]
+    added = [{"kind": "ConfigMap", "metadata": {"name": name}, "data": {name: "1"}} for name in ("a", "ours")]
+    job = check_job(pod, "resnet50", "0123abcd", 900)
+    [copy] = with_own_config_maps(job, added)
+    name, spec = copy["metadata"]["name"], job["spec"]["template"]["spec"]
+    assert name != "ours" and copy["data"] == {"ours": "1"}
+    assert [item["configMapRef"]["name"] for item in spec["containers"][0]["envFrom"]] == [name, "theirs"]
+    assert spec["volumes"][0]["projected"]["sources"] == [{"configMap": {"name": name}}]
+
+
 def start_once(folder, report):
     """Run the Job's program on the real server, and give the pod as Kubernetes would show it."""
     program = job_of()[1]["spec"]["template"]["spec"]["containers"][0]["command"][2]
@@ -53,16 +68,17 @@ def ended(message, status=0):
     return {"spec": spec, "status": {"containerStatuses": [{"name": "server", "state": state}]}}
 
 
-def test_a_pass_on_the_cpu_is_one_only_for_a_cpu_image(tmp_path):
+def test_a_pass_on_the_cpu_is_one_only_for_a_pod_without_a_gpu(tmp_path):
     pod = start_once(FOLDER, tmp_path / "report")
-    passed = proof.read_proof(pod, CLUSTER, "cpu")
+    passed = proof.read_proof(pod, CLUSTER, needs_gpu=False)
     assert (passed.device, passed.batch_sizes, passed.node) == ("cpu", (1, 2), "gpu-1")
-    with pytest.raises(StepError, match="this gpu image ran on the CPU of the node gpu-1"):
-        proof.read_proof(pod, CLUSTER, "gpu")
+    assert not passed.gpu_exercised and "no GPU was exercised" in on_cluster.describe_device(vars(passed))
+    with pytest.raises(StepError, match="asked for a GPU, but the model ran on the CPU of the node gpu-1"):
+        proof.read_proof(pod, CLUSTER, needs_gpu=True)
 
     on_gpu = {"device": "cuda", "device_name": "NVIDIA L4", "driver": "580.65.06"}
     pod = ended(json.dumps(json.loads((tmp_path / "report").read_text()) | on_gpu))
-    described = on_cluster.describe_device(vars(proof.read_proof(pod, CLUSTER, "gpu")))
+    described = on_cluster.describe_device(vars(proof.read_proof(pod, CLUSTER, needs_gpu=True)))
     assert described == "NVIDIA L4, NVIDIA driver 580.65.06"
 
 
@@ -79,7 +95,7 @@ def test_a_wrong_answer_is_explained_as_in_a_rollout(tmp_path):
 @pytest.mark.parametrize("message", ["", "[]", '{"device": "cuda"}'])
 def test_status_0_without_a_verdict_is_no_pass(message):
     with pytest.raises(StepError, match="without a verdict"):
-        proof.read_proof(ended(message), CLUSTER, "gpu")
+        proof.read_proof(ended(message), CLUSTER, needs_gpu=True)
 
 
 def test_a_failed_init_container_is_named():
@@ -95,10 +111,18 @@ def test_a_failed_init_container_is_named():
         ("push --model resnet50", {"NAMESPACE": "Not_Ours", "TORCHCRATE_ON_CLUSTER": "1"}, "Not_Ours"),
         ("smoke image --namespace vision", {}, "--namespace has no use here without --on-cluster"),
         ("smoke --on-cluster", {}, "Neither IMAGE nor MODEL"),
-        ("push --model resnet50 --registry localhost:1 --on-cluster --gpus 0", {}, "gpu image on a CPU"),
+        ("smoke image --on-cluster --gpus 0 --require-gpu", {}, "the check gets no GPU"),
     ],
 )
 def test_settings_for_the_cluster_count_only_with_the_switch(words, variables, said, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failure = CliRunner().invoke(cli, words.split(), env=variables).exception
     assert isinstance(failure, InputError) and said in failure.problem
+
+
+@pytest.mark.parametrize("make_arguments", ["", "ON_CLUSTER"])
+def test_a_bare_variable_is_not_passed_over_in_silence(make_arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    variables = {"ON_CLUSTER": "1", "TORCHCRATE_MAKE_ARGUMENTS": make_arguments}
+    said = CliRunner().invoke(cli, ["push", "--model", "resnet50"], env=variables).stderr
+    assert ("ON_CLUSTER is not read" in said) == (not make_arguments)

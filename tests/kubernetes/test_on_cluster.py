@@ -11,6 +11,8 @@ from tests.kubernetes import images
 from tests.kubernetes.namespace import eventually
 from tests.support import TORCHCRATE, torchcrate
 from torchcrate.builder.image.engine.docker_api import connect
+from torchcrate.builder.kubernetes import additions
+from torchcrate.builder.kubernetes.kubectl import Cluster
 
 pytestmark = pytest.mark.cluster
 
@@ -45,7 +47,7 @@ def for_gpu(tiny, tmp_path_factory):
 
 
 def checks(namespace):
-    return namespace.get("jobs,pods", "--selector=torchcrate.dev/check")["items"]
+    return namespace.get("jobs,pods,configmaps", "--selector=torchcrate.dev/check")["items"]
 
 
 def tags(name):
@@ -87,23 +89,26 @@ def test_the_tag_moves_only_after_the_job_has_passed(namespace, registry, for_gp
     [report] = namespace.folder.rglob("report.json")
     assert json.loads(report.read_text())["on_cluster"] == proof
     published = json.loads(torchcrate("inspect", told["reference"], "--remote", "--json").stdout)
-    assert published["verification"]["on_cluster"]["passed"]
+    assert {"passed": True, "gpu_exercised": False}.items() <= published["verification"]["on_cluster"].items()
     assert namespace.name not in json.dumps(published["verification"])
 
 
 def test_a_patched_pod_is_checked_and_the_check_leaves_the_running_one_alone(namespace, tiny):
-    (namespace.folder / "patch.yaml").write_text(PATCH % tiny)
-    settings = ["--image", tiny, "--on-cluster", "--kube-patch", "patch.yaml", "--disruption-budget"]
-    deployed = json.loads(namespace.torchcrate("deploy", *settings, "--cpu", "800m", "--json").stdout)
+    where = {"kube_context": namespace.context, "namespace": namespace.name}
+    (patch := namespace.folder / "patch.yaml").write_text(PATCH % tiny)
+    deployed = api.deploy(image=tiny, on_cluster=True, kube_patch=patch, disruption_budget=True, **where)
     assert (deployed["on_cluster"]["passed"], deployed["ready"], checks(namespace)) == (True, 1, [])
     [serving] = namespace.pods("tiny")
 
     # With so little CPU, the check is still running when the signal comes.
-    where = ["--kube-context", namespace.context, "--namespace", namespace.name]
-    command = [*TORCHCRATE, "deploy", *where, *settings, "--cpu", "50m"]
+    patch.write_text(patch.read_text().replace("TEAM: vision", "TEAM: next"))
+    settings = ["--image", tiny, "--on-cluster", "--kube-patch", patch, "--cpu", "100m"]
+    flags = ["--kube-context", namespace.context, "--namespace", namespace.name]
+    command = [*TORCHCRATE, "deploy", *flags, *settings]
     with subprocess.Popen(command, cwd=namespace.folder, stderr=subprocess.PIPE, text=True) as process:
         try:
-            eventually(lambda: process.poll() or any("podIP" in item["status"] for item in checks(namespace)))
+            eventually(lambda: process.poll() or "podIP" in json.dumps(checks(namespace)))
+            [copy] = (item for item in checks(namespace) if item["kind"] == "ConfigMap")
             [endpoints] = namespace.get("endpointslices")["items"]
             budget = namespace.get("pdb", "tiny")["status"]
         finally:
@@ -115,6 +120,33 @@ def test_a_patched_pod_is_checked_and_the_check_leaves_the_running_one_alone(nam
     assert checks(namespace) == []
     assert namespace.get("deployment", "tiny")["metadata"]["generation"] == 1
     assert namespace.get("serviceaccount", "tiny")
+    assert (copy["data"], namespace.get("configmap", "tiny")["data"]) == (
+        {"TEAM": "next"},
+        {"TEAM": "vision"},
+    )
+
+
+def test_only_what_was_lent_and_is_still_unused_is_taken_back(namespace):
+    theirs, unused, deployed = objects = [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}}
+        for name in ("theirs", "unused", "deployed")
+    ]
+    namespace.kubectl("create", "--filename=-", stdin=json.dumps(theirs))
+    with (
+        pytest.raises(KeyboardInterrupt),
+        additions.lent(Cluster(namespace.context, namespace.name), objects),
+    ):
+        assert namespace.get("serviceaccount", unused["metadata"]["name"])
+        namespace.kubectl("apply", "--filename=-", stdin=json.dumps(deployed))
+        raise KeyboardInterrupt
+    left = [item["metadata"]["name"] for item in namespace.get("serviceaccounts")["items"]]
+    assert left == ["default", "deployed", "theirs"]
+
+
+def test_a_gpu_image_passes_with_no_gpus_and_says_that_none_was_exercised(namespace, for_gpu):
+    passed = namespace.torchcrate("smoke", for_gpu, "--on-cluster", "--gpus", "0", "--json")
+    assert json.loads(passed.stdout)["on_cluster"]["gpu_exercised"] is False
+    assert "With GPUS=0 no GPU was exercised" in passed.stderr
 
 
 def test_smoke_says_when_no_gpu_is_free(namespace, for_gpu):
