@@ -4,7 +4,7 @@ The shares are taken in one order, so no two requests can wait for each other:
 
 1. The buffer is never waited for. What does not fit is refused.
 2. `Tensors` is waited for by those who hold none of it.
-3. `Scratch` is waited for by worker threads, which wait for nothing once they have it.
+3. `Scratch` is waited for by the pool's threads, which wait for nothing once they have it.
 """
 
 import asyncio

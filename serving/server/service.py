@@ -21,7 +21,7 @@ from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.ledger import Ledger
 from torchcrate.serving.server.memory_budget import Budget, Claim, Reservation
 from torchcrate.serving.server.metrics import Metrics
-from torchcrate.serving.server.thread_pool import ThreadPool, Worker
+from torchcrate.serving.server.thread_pool import PoolJob, ThreadPool
 from torchcrate.serving.tasks.base import Answer, Options
 
 _WATCH_SECONDS = 1
@@ -103,11 +103,11 @@ class Service:
         """Fail a model or a hook that has passed the timeout. Return the seconds until another could have."""
         timeout, longest = self.config.inference_timeout, self.pool.longest_hook()
         if longest and longest[0] >= timeout:
-            _, name, worker = longest
+            _, name, job = longest
             reason = f"The {name} hook gave no answer within {timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)."
             self.ledger.fault.set(self.fault or "hook hung")
             logs.event("hook hung", logging.ERROR, reason=reason)
-            self.pool.fail(worker, f"{reason} The server needs a restart.", _HOOK_HANGS)
+            self.pool.fail(job, f"{reason} The server needs a restart.", _HOOK_HANGS)
             longest = None
         elif self.fault == "hook hung":  # perhaps in another process, whose memory work here waits for
             self.pool.fail(None, _HOOK_HANGS, _HOOK_HANGS)
@@ -161,16 +161,16 @@ class Service:
         """
         predictor = self.predictor
 
-        def answer(worker: Worker) -> bytes:
+        def answer(job: PoolJob) -> bytes:
             assert encode
-            worker.reserve(size)
-            stoppable = replace(options, check=worker.check)
-            return encode(predictor.postprocess(reserved.rows[0], prepared, stoppable, timed=worker.timed))
+            job.reserve(size)
+            stoppable = replace(options, check=job.check)
+            return encode(predictor.postprocess(reserved.rows[0], prepared, stoppable, timed=job.timed))
 
         try:
             async with self.budget.tensors.reserve(1) as reserved:
                 prepared = await self.pool.run(
-                    lambda worker: predictor.preprocess(picture, worker.reserve, timed=worker.timed)
+                    lambda job: predictor.preprocess(picture, job.reserve, timed=job.timed)
                 )
                 await self._run(prepared.array[None], reserved)
                 if keep:

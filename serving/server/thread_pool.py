@@ -13,7 +13,7 @@ from torchcrate.serving.server.memory_budget import Scratch
 _Result = TypeVar("_Result")
 
 
-class Worker:
+class PoolJob:
     """Handed to a function on the pool, to reserve scratch memory and to learn of cancellation."""
 
     def __init__(self, scratch: Scratch) -> None:
@@ -44,7 +44,7 @@ class Worker:
         self._abandoned = True
         self._scratch.release(0)  # wakes it if it waits
 
-    def do(self, work: Callable[["Worker"], _Result]) -> _Result:
+    def do(self, work: Callable[["PoolJob"], _Result]) -> _Result:
         try:
             return work(self)
         finally:
@@ -55,41 +55,41 @@ class ThreadPool:
     def __init__(self, threads: int, scratch: Scratch) -> None:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="worker")
         self._scratch = scratch
-        self._waiting: dict[Worker, Future[Any]] = {}
+        self._waiting: dict[PoolJob, Future[Any]] = {}
         self._refusal: str | None = None
 
-    def longest_hook(self) -> tuple[float, str, Worker] | None:
-        """The seconds, name and worker of the hook that has run longest."""
-        running = [(hook, worker) for worker in self._waiting if (hook := worker.hook)]
+    def longest_hook(self) -> tuple[float, str, PoolJob] | None:
+        """The seconds, name and job of the hook that has run longest."""
+        running = [(hook, job) for job in self._waiting if (hook := job.hook)]
         if not running:
             return None
-        (name, since), worker = min(running, key=lambda item: item[0][1])
-        return time.monotonic() - since, name, worker
+        (name, since), job = min(running, key=lambda item: item[0][1])
+        return time.monotonic() - since, name, job
 
-    def fail(self, stuck: Worker | None, failure: str, refusal: str) -> None:
+    def fail(self, stuck: PoolJob | None, failure: str, refusal: str) -> None:
         """A thread cannot be stopped, and the others may wait for its memory. So all work fails."""
         self._refusal = refusal
-        for worker, future in self._waiting.items():
-            worker.abandon()
+        for job, future in self._waiting.items():
+            job.abandon()
             with suppress(InvalidStateError):
                 future.set_exception(
-                    RequestError(500, failure) if worker is stuck else RequestError(503, refusal)
+                    RequestError(500, failure) if job is stuck else RequestError(503, refusal)
                 )
         self._waiting.clear()
 
-    async def run(self, work: Callable[[Worker], _Result]) -> _Result:
+    async def run(self, work: Callable[[PoolJob], _Result]) -> _Result:
         """Cancelled work is dropped if it has not begun, and otherwise stops at its next `check`."""
         if self._refusal:
             raise RequestError(503, self._refusal)
-        worker = Worker(self._scratch)
+        job = PoolJob(self._scratch)
         # Not the executor's own future, which only its thread may finish.
         future: Future[_Result] = Future()
-        self._waiting[worker] = future
-        self._pool.submit(_complete, future, worker, work)
+        self._waiting[job] = future
+        self._pool.submit(_complete, future, job, work)
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
-            worker.abandon()
+            job.abandon()
             future.cancel()
             # However often the caller is cancelled: while the thread runs, it uses the caller's memory,
             # and its hook must be timed.
@@ -98,15 +98,15 @@ class ThreadPool:
                     await asyncio.wrap_future(future)
             raise
         finally:
-            self._waiting.pop(worker, None)
+            self._waiting.pop(job, None)
             del future  # its exception's traceback holds this frame
 
 
-def _complete(future: Future[_Result], worker: Worker, work: Callable[[Worker], _Result]) -> None:
+def _complete(future: Future[_Result], job: PoolJob, work: Callable[[PoolJob], _Result]) -> None:
     with suppress(InvalidStateError):  # `fail` was first
         try:
             if not future.done() and future.set_running_or_notify_cancel():
-                future.set_result(worker.do(work))
+                future.set_result(job.do(work))
         except BaseException as error:
             future.set_exception(error)
         finally:

@@ -17,7 +17,7 @@ from torchcrate.serving.server.config import MIB
 from torchcrate.serving.server.memory_budget import Claim
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.tensor_requests import Output, PictureRequest, TensorRequest, datatype
-from torchcrate.serving.server.thread_pool import Worker
+from torchcrate.serving.server.thread_pool import PoolJob
 
 # A tensor is stacked, serialised, joined to the rest and compressed; as text, each float takes 16 bytes.
 _BINARY_COPIES = 4
@@ -77,11 +77,11 @@ async def _answer_tensors(service: Service, claim: Claim, request: TensorRequest
     largest = _Largest(service, request.outputs, count, body_size)
     earlier: list[Row] = []
 
-    def keep(worker: Worker) -> None:
+    def keep(job: PoolJob) -> None:
         earlier.extend(largest.copy_of(row) for row in rows)
 
-    def respond(worker: Worker) -> bytes:
-        worker.reserve(largest.encoding_size)
+    def respond(job: PoolJob) -> bytes:
+        job.reserve(largest.encoding_size)
         return encode([*earlier, *rows])
 
     # One batch at a time, so that a large request does not hold up the others.
@@ -110,7 +110,7 @@ async def _answer_pictures(service: Service, claim: Claim, request: PictureReque
             wanted = {name: array for name, array in row.items() if name in largest.sizes}
             largest.admit([wanted])
             claim.add(sum(array.nbytes for array in wanted.values()))
-            rows[index].update(await service.pool.run(lambda worker: largest.copy_of(wanted)))
+            rows[index].update(await service.pool.run(lambda job: largest.copy_of(wanted)))
 
         try:
             content = await service.predict(
@@ -125,8 +125,8 @@ async def _answer_pictures(service: Service, claim: Claim, request: PictureReque
             for task in running:
                 task.cancel()
 
-    def respond(worker: Worker) -> bytes:
-        worker.reserve(largest.encoding_size)
+    def respond(job: PoolJob) -> bytes:
+        job.reserve(largest.encoding_size)
         return encode(rows)
 
     try:

@@ -50,8 +50,8 @@ def test_a_hook_is_still_timed_after_its_request_is_cancelled_twice():
     """As when another picture of the request is bad, and then the client leaves."""
     entered, go = threading.Event(), threading.Event()
 
-    def hang(worker):
-        with worker.timed("preprocess"):
+    def hang(job):
+        with job.timed("preprocess"):
             entered.set()
             go.wait(PATIENCE)
 

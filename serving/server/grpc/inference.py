@@ -14,7 +14,7 @@ from torchcrate.serving.server.memory_budget import Claim
 from torchcrate.serving.server.options import options_in
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.tensor_requests import PictureRequest, TensorRequest
-from torchcrate.serving.server.thread_pool import Worker
+from torchcrate.serving.server.thread_pool import PoolJob
 
 # The parsed message, its data as Python's bytes, and the batch or the pictures.
 _MEMORY_PER_BYTE = 4
@@ -47,8 +47,8 @@ async def _check_model(call: Call) -> None:
 async def _answer(call: Call, claim: Claim) -> bytes:
     service = call.service
 
-    def parse(worker: Worker) -> TensorRequest | PictureRequest:
-        worker.reserve(_MEMORY_PER_BYTE * len(unparsed[0]))
+    def parse(job: PoolJob) -> TensorRequest | PictureRequest:
+        job.reserve(_MEMORY_PER_BYTE * len(unparsed[0]))
         return _checked(call.method.parse(unparsed.pop()), service)
 
     def encode(rows: list[Row]) -> bytes:

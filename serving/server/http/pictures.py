@@ -19,7 +19,7 @@ from torchcrate.serving.server.http.uploads import Upload, Uploads
 from torchcrate.serving.server.memory_budget import Claim
 from torchcrate.serving.server.options import options_in
 from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.thread_pool import Worker
+from torchcrate.serving.server.thread_pool import PoolJob
 from torchcrate.serving.tasks.base import Options
 
 _INLINE_BYTES = 256 * 1024
@@ -148,8 +148,8 @@ async def _uploads(service: Service, content_type: str, body: bytes) -> Uploads:
 async def _parsed(
     service: Service, body: bytes, parse: Callable[[bytes, int], Uploads], memory: Callable[[bytes], int]
 ) -> Uploads:
-    def on_pool(worker: Worker) -> Uploads:
-        worker.reserve(memory(body))
+    def on_pool(job: PoolJob) -> Uploads:
+        job.reserve(memory(body))
         return parse(body, service.config.max_queue)
 
     if len(body) <= _INLINE_BYTES:

@@ -13,7 +13,7 @@ from torchcrate.serving.server.http.intake import Body, with_body
 from torchcrate.serving.server.http.paced import paced_response
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.tensor_requests import PictureRequest, TensorRequest
-from torchcrate.serving.server.thread_pool import Worker
+from torchcrate.serving.server.thread_pool import PoolJob
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
@@ -44,10 +44,10 @@ async def infer(service: Service, request: Request, body: Body) -> Response:
     coding = _accepted_coding(request.headers.get("accept-encoding", ""))
     headers = {"Content-Encoding": coding} if coding else {}
 
-    def parse(worker: Worker) -> TensorRequest | PictureRequest:
+    def parse(job: PoolJob) -> TensorRequest | PictureRequest:
         data, header = body.take(), request.headers.get(_JSON_LENGTH)
         length = tensors.json_length(header, data)
-        worker.reserve(_MEMORY_PER_JSON_BYTE * length + _MEMORY_PER_BINARY_BYTE * (len(data) - length))
+        job.reserve(_MEMORY_PER_JSON_BYTE * length + _MEMORY_PER_BINARY_BYTE * (len(data) - length))
         return tensors.parse(data, header, service.info, service.config.max_queue)
 
     def encode(rows: list[Row]) -> bytes:
