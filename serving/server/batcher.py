@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from torchcrate.serving.outputs import Batch, Row
 from torchcrate.serving.runtimes.base import Model
 from torchcrate.serving.server.ledger import Flag, Ledger
 
+_Outcome = TypeVar("_Outcome")
 _Job = tuple[Batch, Future[Row]]
 _IDLE_CHECK_SECONDS = 5
 _DEVICE_LOST = "device lost"
@@ -74,7 +76,7 @@ class Batcher:
             next_deadline = min((when for when, _ in self._running.values()), default=now + self._timeout)
         for jobs in batches:
             # A thread cannot be stopped, and it may hold the device, so the other instances stop too.
-            self._fault.set(self.fault or "model hung")
+            self._fault.set_first("model hung")
             limit = f"{self._timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)"
             logs.event("model hung", logging.ERROR, batch_size=len(jobs), reason=f"No answer within {limit}.")
             self._refuse_waiting("The model hangs. The server needs a restart.")
@@ -136,7 +138,7 @@ class Batcher:
             future.set_running_or_notify_cancel()
         outcomes = self._outcomes(model, [row for row, _ in jobs], jobs)
         for (_, future), outcome in zip(jobs, outcomes, strict=True):
-            _settle(future, outcome)
+            settle(future, outcome)
 
     def _outcomes(self, model: Model, inputs: list[Batch], jobs: list[_Job]) -> list[Row | RequestError]:
         """`jobs` are those that fail if this run hangs."""
@@ -169,10 +171,10 @@ class Batcher:
 
 def _fail(jobs: Iterable[_Job], status: int, message: str) -> None:
     for _, future in jobs:
-        _settle(future, RequestError(status, message))
+        settle(future, RequestError(status, message))
 
 
-def _settle(future: Future[Row], outcome: Row | RequestError) -> None:
+def settle(future: Future[_Outcome], outcome: _Outcome | RequestError) -> None:
     """The first outcome stands: the job may have been cancelled, or given up while it ran."""
     with suppress(InvalidStateError):
         if isinstance(outcome, RequestError):

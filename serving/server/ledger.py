@@ -80,6 +80,11 @@ class Flag(Generic[_Value]):
     def set(self, value: _Value) -> None:
         self._cell[0] = self._values.index(value)
 
+    def set_first(self, value: _Value) -> None:
+        """Unless it has been set already."""
+        if not self._cell[0]:
+            self.set(value)
+
 
 class Ledger:
     def __init__(self, workers: int = 0, own: int = 0, descriptor: int = -1) -> None:

@@ -18,6 +18,10 @@ def listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
+def grpc_port_error(host: str, port: int) -> ConfigError:
+    return ConfigError(f"Cannot listen for gRPC on {host} port {port}. Choose another TORCHCRATE_GRPC_PORT.")
+
+
 def url_of(host: str, port: int) -> str:
     """Where a client on this machine reaches the server."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

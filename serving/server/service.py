@@ -105,7 +105,7 @@ class Service:
         if longest and longest[0] >= timeout:
             _, name, job = longest
             reason = f"The {name} hook gave no answer within {timeout:g} s (TORCHCRATE_INFERENCE_TIMEOUT)."
-            self.ledger.fault.set(self.fault or "hook hung")
+            self.ledger.fault.set_first("hook hung")
             logs.event("hook hung", logging.ERROR, reason=reason)
             self.pool.fail(job, f"{reason} The server needs a restart.", _HOOK_HANGS)
             longest = None

@@ -7,10 +7,10 @@ from typing import Any
 import grpc
 
 from torchcrate.serving import logs
-from torchcrate.serving.errors import ConfigError
 from torchcrate.serving.server.grpc import calls, health, inference
 from torchcrate.serving.server.grpc.protocol import HEALTH, INFERENCE, Method
 from torchcrate.serving.server.lifecycle import Transport
+from torchcrate.serving.server.listener import grpc_port_error
 from torchcrate.serving.server.service import Service
 
 # These need no token, as over HTTP.
@@ -80,9 +80,7 @@ class GrpcServer(Transport):
                 self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
             )
         except RuntimeError as error:
-            raise ConfigError(
-                f"Cannot listen for gRPC on {host} port {port}. Choose another TORCHCRATE_GRPC_PORT."
-            ) from error
+            raise grpc_port_error(host, port) from error
 
     def _handler(self, method: Method, endpoint: calls.Endpoint, is_health: bool) -> Any:
         async def handle(_requests: object, context: Any) -> None:

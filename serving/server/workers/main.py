@@ -81,7 +81,7 @@ async def _warm_and_watch(service: WorkerService, start: Start, link: Link) -> N
     gc.freeze()
     link.send("started")
     async for _ in pulse.frozen(service, [0]):
-        service.ledger.fault.set(service.fault or "model hung")
+        service.ledger.fault.set_first("model hung")
         logs.event("model hung", logging.ERROR, reason=f"The model's process {pulse.silence(service)}.")
 
 

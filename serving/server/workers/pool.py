@@ -17,7 +17,7 @@ from torchcrate.serving.errors import ConfigError, ServingError, last_line
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.ledger import Ledger
-from torchcrate.serving.server.listener import listen
+from torchcrate.serving.server.listener import grpc_port_error, listen
 from torchcrate.serving.server.memory import ARENA_BYTES
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.server.workers import pulse
@@ -167,6 +167,4 @@ def _free_grpc_port(config: Config, listener: socket.socket) -> int | None:
         with listen(host, config.grpc_port) as trial:
             return int(trial.getsockname()[1])
     except ConfigError as error:
-        raise ConfigError(
-            f"Cannot listen for gRPC on {host} port {config.grpc_port}. Choose another TORCHCRATE_GRPC_PORT."
-        ) from error
+        raise grpc_port_error(host, config.grpc_port) from error

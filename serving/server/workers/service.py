@@ -2,15 +2,14 @@
 
 import asyncio
 import itertools
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torchcrate.serving.errors import RequestError
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.outputs import Batch, Row
+from torchcrate.serving.server.batcher import settle
 from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.ledger import Ledger
 from torchcrate.serving.server.service import Service
@@ -64,11 +63,7 @@ class WorkerService(Service):
         future, slot = self._asked.pop(key)
         if slot:
             self._arena.free(slot)
-        with suppress(InvalidStateError):
-            if isinstance(outcome, RequestError):
-                future.set_exception(outcome)
-            else:
-                future.set_result(outcome)
+        settle(future, outcome)
 
     def _ask(self, slot: Slot | None = None) -> tuple[int, Future[Any]]:
         key = next(self._keys)
