@@ -39,11 +39,9 @@ def as_stored(
     return _decode(data, limits, announce, white_level)[:2]
 
 
-def range_warning(
-    data: bytes, white_level: float | None = None, limits: Limits = DEFAULT_LIMITS
-) -> str | None:
+def range_warning(data: bytes, white_level: float | None = None) -> str | None:
     """A sentence, if the picture is deeper than 8 bits and spans at most a quarter of black to white."""
-    picture, _, is_deep = _decode(data, limits, None, white_level)
+    picture, _, is_deep = _decode(data, DEFAULT_LIMITS, None, white_level)
     if not is_deep:
         return None
     used = [index % 256 for index, count in enumerate(picture.histogram()) if count]

@@ -12,7 +12,6 @@ from torchcrate.serving.tasks.base import Change
 MEASURE = "the largest relative change of a number, or the share of a picture's values that differ"
 _RELATIVE, _NEAR_ZERO = 1e-3, 1e-5
 _ONE_PIXEL = 0.01  # of a picture's brightest value
-_PNG_START = "iVBORw0KGg"  # in base64
 
 
 def change(new: Any, old: Any, slack: int) -> Change:
@@ -46,7 +45,7 @@ def _changes(new: Any, old: Any, place: str, slack: int) -> Iterator[Change]:
             )
             amount = abs(new - old) / max(abs(new), abs(old), _NEAR_ZERO / _RELATIVE)
             yield Change(amount, None if close else f"{place} is {new} instead of {old}")
-    elif kinds == {str} and new != old and new.startswith(_PNG_START) and old.startswith(_PNG_START):
+    elif new != old and masks.is_encoded(new) and masks.is_encoded(old):
         yield _of_pictures(new, old, place, slack)
     elif new != old or len(kinds) > 1:
         yield Change(math.inf, f"{place} is {new!r:.80} instead of {old!r:.80}")

@@ -23,7 +23,6 @@ from torchcrate.serving.tasks.base import Options
 # One picture shows only some classes, and one shape. These decide the answers for all the others.
 _SETTINGS = ("task", "labels", "probabilities", "outputs", "recipe", "precision")
 _PNG_KEYS = ("mask", "png")
-_PNG_START = "iVBORw0KGg"  # in base64
 _NEAR_ZERO = 1e-6
 _LAST_DIGITS = 1e-4  # a softmax can differ by this much between processors, once it is cut to six digits
 
@@ -95,7 +94,7 @@ def _other_result(actual: Any, stored: Any, place: str) -> str | None:
     elif isinstance(actual, float) and isinstance(stored, float):
         same = math.isclose(actual, stored, rel_tol=_LAST_DIGITS, abs_tol=_NEAR_ZERO)
         return None if same else f"{place} is {actual}, not {stored}"
-    elif actual != stored and all(isinstance(v, str) and v.startswith(_PNG_START) for v in (actual, stored)):
+    elif actual != stored and masks.is_encoded(actual) and masks.is_encoded(stored):
         return _difference(actual, stored, f"{place}'s png", 0)
     else:
         return None if actual == stored else f"{place} is {actual!r:.80}, not {stored!r:.80}"

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
+from torchcrate.preprocessing.geometry import Box
 from torchcrate.preprocessing.recipe import Placement
 
-Box = tuple[int, int, int, int]
 _BYTES_PER_PIXEL = 20
+_PNG_START = "iVBORw0KGg"  # in base64
 
 
 def working_bytes(placement: Placement, input_size: tuple[int, int]) -> int:
@@ -52,6 +53,10 @@ def encoded(mask: Image.Image, notes: PngImagePlugin.PngInfo | None = None) -> s
     buffer = io.BytesIO()
     mask.save(buffer, "PNG", compress_level=3, pnginfo=notes)
     return base64.b64encode(buffer.getvalue()).decode()
+
+
+def is_encoded(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(_PNG_START)
 
 
 def decoded(text: str) -> Image.Image:

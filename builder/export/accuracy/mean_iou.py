@@ -9,7 +9,8 @@ from torchcrate.builder import cache, progress
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export.accuracy import files, mask_labels
 from torchcrate.builder.export.accuracy.base import Metric, Result
-from torchcrate.builder.export.accuracy.names import Names, loosely
+from torchcrate.builder.export.accuracy.names import Names
+from torchcrate.builder.sources.labels.names import loosely
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.tasks import masks
 from torchcrate.serving.tasks.base import Answer, scores_shape

@@ -1,15 +1,13 @@
 """Matches a validation set's classes to the model's by name. Positions would hide a wrong label order."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchcrate.builder.errors import InputError, did_you_mean
 from torchcrate.builder.sources.labels.imagenet import synset_classes
-
-_SYNSET = re.compile("n[0-9]{8}")
+from torchcrate.builder.sources.labels.names import SYNSET, loosely
 
 
 class Names:
@@ -45,16 +43,12 @@ class Names:
         return alike[0]
 
 
-def loosely(name: str) -> str:
-    return re.sub(r"[\s_/-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
-
-
 def folder_indices(
     folders: list[str], labels: Sequence[str] | None, count: int, root: Path
 ) -> dict[str, int]:
     """The class of each folder, which has a class's name, its ImageNet synset or its index."""
     names, indices = Names(labels), {}
-    synsets = synset_classes(names.labels) if any(map(_SYNSET.fullmatch, folders)) else {}
+    synsets = synset_classes(names.labels) if any(map(SYNSET.fullmatch, folders)) else {}
     for name in folders:
         if len(alike := names.like(name)) > 1:
             raise InputError(
