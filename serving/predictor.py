@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from torchcrate.preprocessing import pipeline, pool
+from torchcrate.preprocessing import memory_pool, pipeline
 from torchcrate.preprocessing.decode import decode
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
 from torchcrate.preprocessing.pipeline import Prepared
@@ -68,7 +68,7 @@ class Predictor:
     def use(self, speed_ups: Sequence[str]) -> None:
         """Get ready for many pictures, for a model that has passed the start-up check with these."""
         self._normalises, self._simd = DEVICE_NORMALISE not in speed_ups, SIMD_RESIZE in speed_ups
-        pool.reuse_memory()
+        memory_pool.reuse_memory()
 
     def preprocess(
         self,

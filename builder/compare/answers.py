@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from torchcrate.builder import progress, worker
-from torchcrate.builder.compare import results, version
-from torchcrate.builder.compare.version import Reply
+from torchcrate.builder.compare import replies, results
+from torchcrate.builder.compare.replies import Reply
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.image.wheels import user_packages
 from torchcrate.builder.image.wheels.indexes import Indexes
@@ -131,7 +131,7 @@ def _replies(
     )
     try:
         yield from worker.stream(
-            f"{version.__name__}:replies", folder, pictures, config, every_class, **packages.environment
+            f"{replies.__name__}:of_folder", folder, pictures, config, every_class, **packages.environment
         )
     except ServingError as error:
         kind = InputError if isinstance(error, FolderError) else StepError

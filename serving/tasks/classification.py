@@ -95,9 +95,9 @@ class Classification(Task):
     def change(self, new: Answer, old: Answer, info: ModelInfo) -> Change:
         got, want = ({item["index"]: item["score"] for item in each["predictions"]} for each in (new, old))
         amount = max(abs(got.get(index, 0) - want.get(index, 0)) for index in got | want)
-        return Change(amount, self.other_finding(new, old))
+        return Change(amount, self.changed_decision(new, old))
 
-    def other_finding(self, new: Answer, old: Answer) -> str | None:
+    def changed_decision(self, new: Answer, old: Answer) -> str | None:
         bests = [each["predictions"][0] for each in (new, old)]
         if self.best_class(new)[0] == self.best_class(old)[0] and bests[0]["label"] == bests[1]["label"]:
             return None

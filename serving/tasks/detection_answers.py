@@ -17,7 +17,7 @@ _TIED_SHARE = 0.1  # of the detections, at most, may be decided the other way by
 _SURE_SCORE, _CLEAR_SCORE = 0.5, 0.25
 _RIVAL_OVERLAP = 0.3  # below any threshold of non-maximum suppression
 _MASK_SHARE = 0.1  # of a box's pixels, for the mask's edge
-_VERSION_MASK_SHARE = 0.01
+_CHANGED_MASK_SHARE = 0.01  # the same, between two versions of a model
 
 
 def compare(actual: Answer, expected: Answer, info: ModelInfo) -> str | None:
@@ -64,7 +64,7 @@ def _clear_difference(new: Answer, old: Answer, info: ModelInfo) -> str | None:
     if pairs and (added := pairs[0][0].keys() - pairs[0][1].keys()):
         return f"the detections differ: they now have {' and '.join(sorted(added))}"
     pairs = [pair for pair in pairs if pair[1]["score"] > _CLEAR_SCORE]
-    return _other_extras(pairs, reach, _VERSION_MASK_SHARE * agreement.slack(info), 0)
+    return _other_extras(pairs, reach, _CHANGED_MASK_SHARE * agreement.slack(info), 0)
 
 
 def _limits(answer: Answer, info: ModelInfo) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from torchcrate.serving.tasks.schema import NUMBER, array, record
 _NAMES = ("embedding", "embeddings", "image_embeds", "pooler_output")
 _COSINE_DISTANCE = 5e-4
 _LENGTH_TOLERANCE = 0.01
-_VERSION_ERROR = 0.005
+_CHANGE_TOLERANCE = 0.005  # between two versions of a model
 
 
 class Embedding(Task):
@@ -56,7 +56,7 @@ class Embedding(Task):
         if got.shape != want.shape:
             return Change(math.inf)
         error = comparison.relative_error(got, want)
-        if error <= _VERSION_ERROR * agreement.slack(info):
+        if error <= _CHANGE_TOLERANCE * agreement.slack(info):
             return Change(error)
         return Change(error, self.compare_answers(new, old, info) or f"the vector moves by {error:.1%}")
 

@@ -14,7 +14,7 @@ class Multilabel(Classification):
     def activation(self, logits: NDArray[np.float64]) -> NDArray[np.float64]:
         return sigmoid(logits)
 
-    def other_finding(self, new: Answer, old: Answer) -> str | None:
+    def changed_decision(self, new: Answer, old: Answer) -> str | None:
         before = {item["index"]: item["score"] for item in old["predictions"]}
         for item in new["predictions"]:
             if (item["score"] > 0.5) != ((score := before.get(item["index"], 0)) > 0.5):

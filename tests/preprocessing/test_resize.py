@@ -6,7 +6,7 @@ from PIL import Image
 
 from tests.preprocessing.pictures import STORED_AS, cat, exif, saved
 from tests.support import CAT
-from torchcrate.preprocessing import pool, simd_resize
+from torchcrate.preprocessing import memory_pool, simd_resize
 from torchcrate.preprocessing.decode import decode
 from torchcrate.preprocessing.pipeline import prepare
 from torchcrate.preprocessing.recipe import Recipe
@@ -84,7 +84,7 @@ def test_reused_memory_shows_nothing_of_an_earlier_picture():
     whole = saved(cat((1000, 600)), "JPEG")
     ends_early = whole[: len(whole) // 2] + b"\xff\xd9"
     expected = decode(ends_early).tobytes()
-    pool.reuse_memory()
+    memory_pool.reuse_memory()
     decode(whole)
     before = Image.core.get_stats()
     picture = decode(ends_early)

@@ -27,7 +27,9 @@ class Reply:
         return self.result is None and self.error is None
 
 
-def replies(folder: ModelFolder, pictures: Path, config: Config, every_class: bool) -> Iterator[str | Reply]:
+def of_folder(
+    folder: ModelFolder, pictures: Path, config: Config, every_class: bool
+) -> Iterator[str | Reply]:
     """First the name of the device, once the model has passed its start-up check."""
     config = replace(config, threads=config.threads or max(1, cpus.available() // 2))  # two run at once
     cpus.limit_libraries(config.threads or 1)
