@@ -9,7 +9,8 @@ from os import environ
 from pathlib import Path
 
 from torchcrate.builder.errors import StepError
-from torchcrate.builder.progress import log, stop_if_cancelled
+from torchcrate.builder.parallel import stop_if_cancelled
+from torchcrate.builder.progress import log
 
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
 _PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, parallel
 from torchcrate.builder.errors import StepError
 
 pytestmark = pytest.mark.usefixtures("private_cache")
@@ -70,7 +70,7 @@ def test_too_little_disk_is_named(tmp_path):
 def test_one_jobs_failure_stops_the_others():
     def endless():
         while True:
-            progress.stop_if_cancelled()
+            parallel.stop_if_cancelled()
 
     with pytest.raises(ZeroDivisionError):
-        progress.in_parallel([endless, lambda: 1 / 0])
+        parallel.in_parallel([endless, lambda: 1 / 0])
