@@ -69,7 +69,7 @@ class Count:
 
 
 class Flag(Generic[_Value]):
-    """One of `values`, at first the first."""
+    """One of `values`. It starts as the first."""
 
     def __init__(self, cell: memoryview, *values: _Value) -> None:
         self._cell, self._values = cell, values
@@ -81,7 +81,7 @@ class Flag(Generic[_Value]):
         self._cell[0] = self._values.index(value)
 
     def set_first(self, value: _Value) -> None:
-        """Unless it has been set already."""
+        """Unless it has left its starting value."""
         if not self._cell[0]:
             self.set(value)
 

@@ -53,7 +53,7 @@ class PoolJob:
 
 class ThreadPool:
     def __init__(self, threads: int, scratch: Scratch) -> None:
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="worker")
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="pool")
         self._scratch = scratch
         self._waiting: dict[PoolJob, Future[Any]] = {}
         self._refusal: str | None = None
