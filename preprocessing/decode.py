@@ -12,7 +12,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 from torchcrate.preprocessing import colour, depth, formats, metadata
 from torchcrate.preprocessing.errors import LimitError, PictureError
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
-from torchcrate.preprocessing.turns import Turn, turn_of, turned
+from torchcrate.preprocessing.orientation import Turn, turn_of, turned
 
 # Pillow warns of damaged metadata and of large pictures. Both are dealt with here.
 warnings.filterwarnings("ignore", module=r"PIL\.")

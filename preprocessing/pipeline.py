@@ -13,9 +13,9 @@ from torchcrate.preprocessing.decode import as_stored
 from torchcrate.preprocessing.errors import LimitError
 from torchcrate.preprocessing.geometry import Layout, lay_out
 from torchcrate.preprocessing.limits import DEFAULT_LIMITS, Limits
+from torchcrate.preprocessing.orientation import Turn, turned, turned_size
 from torchcrate.preprocessing.recipe import Placement, Recipe
 from torchcrate.preprocessing.resize import resized
-from torchcrate.preprocessing.turns import Turn, turned, turned_size
 
 # Pillow holds 4 bytes per pixel. The costliest decoders (WebP, AVIF) hold four copies and their own planes.
 DECODE_BYTES_PER_PIXEL = 20

@@ -7,8 +7,8 @@ from PIL import Image
 
 from torchcrate.preprocessing import simd_resize, tensor_resize
 from torchcrate.preprocessing.geometry import Box
+from torchcrate.preprocessing.orientation import Turn, turned, turned_size
 from torchcrate.preprocessing.recipe import Interpolation, Recipe, Resizer
-from torchcrate.preprocessing.turns import Turn, turned, turned_size
 
 # From here on SIMD needs no asking. On smaller pictures it moves more values, and can shift a score by 0.01.
 _LARGE_PIXELS = 2_000_000

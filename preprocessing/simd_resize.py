@@ -9,8 +9,8 @@ import math
 from PIL import Image
 
 from torchcrate.preprocessing.geometry import Box
+from torchcrate.preprocessing.orientation import Turn, turned_size
 from torchcrate.preprocessing.recipe import Interpolation
-from torchcrate.preprocessing.turns import Turn, turned_size
 
 try:
     import cykooz_resizer as library

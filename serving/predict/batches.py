@@ -52,7 +52,7 @@ class Batches:
     scratch: Scratch
 
     def answer(self, entries: Iterable[Entry]) -> Iterator[Outcome]:
-        pool = ThreadPoolExecutor(self.threads, thread_name_prefix="worker")
+        pool = ThreadPoolExecutor(self.threads, thread_name_prefix="pool")
         try:
             decoded = self._ahead(pool, self._decode, map(Outcome, entries), 2 * max(self.size, self.threads))
             yield from self._ahead(pool, self._finish, self._in_batches(decoded), self.size + self.threads)

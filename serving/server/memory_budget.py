@@ -89,7 +89,7 @@ class Reservation:
         self.batches: list[int] = []
 
 
-class Turns(Share):
+class QueuedShare(Share):
     """A share that is waited for, in the order of arrival. For the event loop only."""
 
     def __init__(self, size: int, count: Count) -> None:
@@ -118,7 +118,7 @@ class Turns(Share):
         self._freed.set()
 
 
-class Tensors(Turns):
+class Tensors(QueuedShare):
     def __init__(self, size: int, count: Count, row_bytes: int) -> None:
         super().__init__(size, count)
         self._row_bytes = row_bytes

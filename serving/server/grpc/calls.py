@@ -17,7 +17,7 @@ from torchcrate.serving.server.auth import is_authorised
 from torchcrate.serving.server.config import MIB
 from torchcrate.serving.server.grpc.protocol import Method
 from torchcrate.serving.server.ledger import Count
-from torchcrate.serving.server.memory_budget import Claim, Turns
+from torchcrate.serving.server.memory_budget import Claim, QueuedShare
 from torchcrate.serving.server.service import Service
 
 _CODES = {
@@ -46,7 +46,7 @@ class Readers:
         """`count` is of those let in by all of the server's processes."""
         share = service.budget.buffer.size // 2
         self._size = min(service.config.max_body, share)
-        self._turns = Turns(min(most, share // self._size), count)
+        self._turns = QueuedShare(min(most, share // self._size), count)
         self._seconds = service.config.upload_timeout
 
     @asynccontextmanager

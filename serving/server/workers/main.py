@@ -17,7 +17,7 @@ import uvloop
 from torchcrate.serving import logs
 from torchcrate.serving.errors import ServingError, last_line
 from torchcrate.serving.server.transports import transports_of
-from torchcrate.serving.server.workers import pulse
+from torchcrate.serving.server.workers import heartbeat
 from torchcrate.serving.server.workers.link import Link, Message
 from torchcrate.serving.server.workers.service import Start, WorkerService
 
@@ -80,9 +80,9 @@ async def _warm_and_watch(service: WorkerService, start: Start, link: Link) -> N
         await asyncio.to_thread(service.predictor.preprocess, start.folder.sample_file.read_bytes())
     gc.freeze()
     link.send("started")
-    async for _ in pulse.frozen(service, [0]):
+    async for _ in heartbeat.frozen(service, [0]):
         service.ledger.fault.set_first("model hung")
-        logs.event("model hung", logging.ERROR, reason=f"The model's process {pulse.silence(service)}.")
+        logs.event("model hung", logging.ERROR, reason=f"The model's process {heartbeat.silence(service)}.")
 
 
 def _obey(messages: Iterator[Message], handlers: dict[str, Callable[..., object]]) -> None:

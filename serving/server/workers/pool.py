@@ -20,7 +20,7 @@ from torchcrate.serving.server.ledger import Ledger
 from torchcrate.serving.server.listener import grpc_port_error, listen
 from torchcrate.serving.server.memory import ARENA_BYTES
 from torchcrate.serving.server.service import Service
-from torchcrate.serving.server.workers import pulse
+from torchcrate.serving.server.workers import heartbeat
 from torchcrate.serving.server.workers.arena import Arena, shared_memory
 from torchcrate.serving.server.workers.jobs import Jobs
 from torchcrate.serving.server.workers.link import Link
@@ -81,7 +81,7 @@ class WorkerPool:
 
     async def _end_frozen(self) -> None:
         """The others would pass the probes, while such a worker kept its clients and its memory."""
-        async for number in pulse.frozen(self.service, self._started):
+        async for number in heartbeat.frozen(self.service, self._started):
             self._frozen.add(link := self._links[number])
             link.close()
 
@@ -124,7 +124,7 @@ class WorkerPool:
                     jobs.handle(name, *arguments)
             if link in self._frozen:
                 self._frozen.remove(link)
-                return f"A worker {pulse.silence(self.service)}. A hook can do that."
+                return f"A worker {heartbeat.silence(self.service)}. A hook can do that."
         finally:
             process.kill()
             status = process.wait()

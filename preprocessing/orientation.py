@@ -1,4 +1,4 @@
-"""The turn that brings a stored picture upright."""
+"""EXIF orientation: the turn that brings a stored picture upright."""
 
 from PIL import ExifTags, Image
 
