@@ -69,7 +69,8 @@ def of_pod(pod: Object) -> Diagnosis | None:
         return _unschedulable(scheduled.get("message", ""))
     # An init container is ready once it has done its work.
     starting = [item for item in status.get("initContainerStatuses", []) if not item.get("ready")]
-    for container in (*starting, *status.get("containerStatuses", [])):
+    # Those come last, since one that runs as a sidecar is killed when a Job's server has ended.
+    for container in (*status.get("containerStatuses", []), *starting):
         state = container.get("state", {})
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
         if ended and (ended.get("exitCode") or container not in starting):

@@ -14,6 +14,7 @@ _PAUSE_SECONDS = 5
 # After the server's drain, for its last refusals to go out.
 _EXIT_SECONDS = 10
 _CONFIG_MAP_FIELDS = ("configMap", "configMapRef", "configMapKeyRef")
+CONTAINER, KSERVE_CONTAINER = "server", "kserve-container"
 _METADATA = ("labels", "annotations")
 # What a predictor holds beside the fields of its pod.
 _KSERVE_FIELDS = (
@@ -103,7 +104,7 @@ def _container(workload: Workload) -> Object:
     # KServe routes to the first, and gives its Service the others under their own numbers.
     ports = {"http": server.port, **({"grpc": server.grpc_port} if server.grpc_port else {})}
     return {
-        "name": "kserve-container" if kserve else "server",
+        "name": KSERVE_CONTAINER if kserve else CONTAINER,
         "image": str(workload.image),
         "ports": [{"name": name, "containerPort": port, "protocol": "TCP"} for name, port in ports.items()],
         "env": _environment(workload),

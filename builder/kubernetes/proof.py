@@ -14,6 +14,7 @@ from torchcrate.builder.kubernetes import additions, diagnosis, manifests, nodes
 from torchcrate.builder.kubernetes.diagnosis import Diagnosis, condition
 from torchcrate.builder.kubernetes.job import check_job, with_own_config_maps
 from torchcrate.builder.kubernetes.kubectl import Cluster
+from torchcrate.builder.kubernetes.pod import CONTAINER, KSERVE_CONTAINER
 from torchcrate.builder.kubernetes.workload import Object, Workload
 
 _JOBS = "jobs.batch"
@@ -143,9 +144,10 @@ def _pods(cluster: Cluster, job: str) -> list[Object]:
 
 def _ending(pod: Object) -> Object:
     """How the server's container ended, if it has. A sidecar may run on, and keep the Job from completing."""
-    server = pod["spec"]["containers"][0]["name"]
-    found = pod.get("status", {}).get("containerStatuses", [])
-    return next((item.get("state", {}).get("terminated", {}) for item in found if item["name"] == server), {})
+    # By name, since a service mesh may put its proxy first.
+    found = {item["name"]: item for item in pod.get("status", {}).get("containerStatuses", [])}
+    server = found.get(KSERVE_CONTAINER) or found.get(CONTAINER, {})
+    return dict(server.get("state", {}).get("terminated", {}))
 
 
 def _look(cluster: Cluster, name: str) -> rollout.View:

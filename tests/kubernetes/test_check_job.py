@@ -64,7 +64,7 @@ def start_once(folder, report):
 
 def ended(message, status=0):
     state = {"terminated": {"exitCode": status, "message": message}}
-    spec = {"nodeName": "gpu-1", "containers": [{"name": "server"}]}
+    spec = {"nodeName": "gpu-1", "containers": [{"name": "injected-proxy"}, {"name": "server"}]}
     return {"spec": spec, "status": {"containerStatuses": [{"name": "server", "state": state}]}}
 
 
@@ -96,6 +96,12 @@ def test_a_wrong_answer_is_explained_as_in_a_rollout(tmp_path):
 def test_status_0_without_a_verdict_is_no_pass(message):
     with pytest.raises(StepError, match="without a verdict"):
         proof.read_proof(ended(message), CLUSTER, needs_gpu=True)
+
+
+def test_a_sidecar_that_is_stopped_after_the_server_is_not_blamed():
+    pod, proxy = ended("The self-check failed.", 1), ended("", 137)["status"]["containerStatuses"][0]
+    pod["status"]["initContainerStatuses"] = [proxy | {"name": "proxy"}]
+    assert diagnosis.of_pod(pod).cause == "the pod failed its self-check"
 
 
 def test_a_failed_init_container_is_named():
