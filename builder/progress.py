@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock
 
-from torchcrate.builder.parallel import in_background as in_background
 from torchcrate.builder.parallel import in_parallel as in_parallel
-from torchcrate.builder.parallel import stop_if_cancelled as stop_if_cancelled
 
 log = logging.getLogger("torchcrate")
 note = log.info

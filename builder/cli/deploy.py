@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torchcrate.builder.cli import console, on_cluster
 from torchcrate.builder.cli.options import DEPLOY, command, single
 from torchcrate.builder.kubernetes import manifests
+from torchcrate.builder.kubernetes.yaml_text import to_yaml
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import deploy
 
@@ -14,7 +15,7 @@ def manifests_command(variants: Sequence[Settings], as_json: bool) -> None:
     """Print the Kubernetes manifests, with the image by digest. Never pushes."""
     workload, details = deploy.resolve(single(variants))
     objects = manifests.objects(workload)
-    console.result(manifests.to_yaml(objects).rstrip("\n"), details | {"manifests": objects}, as_json)
+    console.result(to_yaml(objects).rstrip("\n"), details | {"manifests": objects}, as_json)
 
 
 @command(*DEPLOY, on_cluster=True)

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import torchcrate
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, parallel
 from torchcrate.builder.image import bytecode, layers, tar
 from torchcrate.builder.image.engine.docker_api import Engine
 from torchcrate.builder.image.types import Base, Layer, Wheel
@@ -138,7 +138,7 @@ def write_layers(
     jobs["server"] = _server_layer
     for name, files in (("model", [folder.model_file]), ("companions", folder.companions)):
         jobs[name] = partial(layers.layer_of_files, name, {f"model/{file.name}": file for file in files})
-    written = dict(zip(jobs, progress.in_parallel(jobs.values()), strict=True))
+    written = dict(zip(jobs, parallel.in_parallel(jobs.values()), strict=True))
     return tuple(written[name] for name in layer_names(info))
 
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from torchcrate.builder import cache, progress
+from torchcrate.builder import cache, parallel, progress
 from torchcrate.builder.image import tar
 from torchcrate.builder.image.types import Layer
 
@@ -21,7 +21,7 @@ def write_hashed(chunks: Iterable[bytes], path: Path) -> None:
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for chunk in chunks:
-            progress.stop_if_cancelled()
+            parallel.stop_if_cancelled()
             digest.update(chunk)
             file.write(chunk)
     cache.remember_sha256(path, digest.hexdigest())

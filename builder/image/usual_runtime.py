@@ -8,7 +8,7 @@ from collections.abc import Callable
 from threading import Event
 from typing import TypeVar
 
-from torchcrate.builder import progress
+from torchcrate.builder import parallel, progress
 from torchcrate.builder.errors import TorchcrateError
 from torchcrate.builder.image import build, layer_contents
 from torchcrate.builder.image.base import inspect, selection
@@ -36,7 +36,7 @@ def beside(export: Callable[[], T], runtime: Runtime, settings: ImageSettings, l
             # If it matters, the build meets it again and reports it.
             progress.log.debug("%s", error)
 
-    with progress.in_background(write):
+    with parallel.in_background(write):
         try:
             return export()
         finally:
@@ -55,4 +55,4 @@ def _write(runtime: Runtime, settings: ImageSettings, lock: Lock | None) -> None
     needs = build.usual_needs(runtime, "gpu", settings, python)
     wheels = lock.runtime(needs) if lock else resolution.resolve(needs)
     jobs = layer_contents.runtime_jobs(runtime, "gpu", wheels, needs, (engine, base) if base else None)
-    progress.in_parallel(job for name, job in jobs.items() if base or name != "bytecode")
+    parallel.in_parallel(job for name, job in jobs.items() if base or name != "bytecode")

@@ -2,10 +2,8 @@
 
 from torchcrate.builder.kubernetes import patch
 from torchcrate.builder.kubernetes.names import labels
-from torchcrate.builder.kubernetes.pod import pod_of as pod_of
 from torchcrate.builder.kubernetes.pod import pod_template
 from torchcrate.builder.kubernetes.workload import API_VERSIONS, Object, Workload, kinds_made
-from torchcrate.builder.kubernetes.yaml_text import to_yaml as to_yaml
 from torchcrate.builder.settings.deploy import GRPC_PORT
 
 SERVICE_PORT = 80

@@ -8,6 +8,7 @@ from torchcrate.builder.image.metadata import ModelFacts
 from torchcrate.builder.image.wheels.gpus import CudaNeeds, Gpu, cuda_for
 from torchcrate.builder.kubernetes import manifests, scheduling
 from torchcrate.builder.kubernetes.kubectl import Cluster
+from torchcrate.builder.kubernetes.pod import pod_of
 from torchcrate.builder.kubernetes.workload import Object, Workload
 from torchcrate.serving import runtimes
 
@@ -24,7 +25,7 @@ def with_gpu_labels(cluster: Cluster, workload: Workload) -> list[Object]:
     found = [node for node in cluster.get_if_allowed("nodes") or [] if _gpu(node) != Gpu(None, None)]
     if not found:
         return []
-    spec = manifests.pod_of(manifests.objects(workload)[0])["spec"]
+    spec = pod_of(manifests.objects(workload)[0])["spec"]
     if name := spec.get("runtimeClassName"):
         for runtime_class in cluster.get_if_allowed("runtimeclasses.node.k8s.io", name) or []:
             spec = scheduling.with_runtime_class(spec, runtime_class)

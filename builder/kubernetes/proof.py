@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from torchcrate.builder import progress
+from torchcrate.builder import parallel, progress
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.kubernetes import additions, diagnosis, manifests, nodes, rollout
 from torchcrate.builder.kubernetes.diagnosis import Diagnosis, condition
 from torchcrate.builder.kubernetes.job import check_job, with_own_config_maps
 from torchcrate.builder.kubernetes.kubectl import Cluster
-from torchcrate.builder.kubernetes.pod import CONTAINER, KSERVE_CONTAINER
+from torchcrate.builder.kubernetes.pod import CONTAINER, KSERVE_CONTAINER, pod_of
 from torchcrate.builder.kubernetes.workload import Object, Workload
 
 _JOBS = "jobs.batch"
@@ -53,7 +53,7 @@ def check_access(cluster: Cluster) -> None:
         answer = cluster.run("auth", "can-i", verb, kind, problem="Cannot ask for your rights", check=False)
         return answer.stdout.startswith("no")
 
-    answers = progress.in_parallel(partial(is_denied, *right) for right in _RIGHTS)
+    answers = parallel.in_parallel(partial(is_denied, *right) for right in _RIGHTS)
     if denied := [" ".join(right) for right, no in zip(_RIGHTS, answers, strict=True) if no]:
         raise InputError(
             f"ON_CLUSTER runs a Job, and in {cluster} you may not {', '.join(denied)}.",
@@ -65,7 +65,7 @@ def run(cluster: Cluster, workload: Workload) -> Proof:
     """Raises StepError unless the server turned ready, and on a GPU if its pod asked for one."""
     objects = manifests.objects(workload)
     deadline = workload.settings.rollout_deadline
-    job = check_job(manifests.pod_of(objects[0]), workload.name, secrets.token_hex(4), deadline)
+    job = check_job(pod_of(objects[0]), workload.name, secrets.token_hex(4), deadline)
     name = job["metadata"]["name"]
     needed = with_own_config_maps(job, objects)
     with (

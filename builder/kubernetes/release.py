@@ -10,6 +10,7 @@ from torchcrate.builder.kubernetes.additions import address
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import INFERENCE_SERVICES, check_for_kserve, labels
 from torchcrate.builder.kubernetes.workload import Object, Workload, kinds_made
+from torchcrate.builder.kubernetes.yaml_text import to_yaml
 from torchcrate.builder.settings.deploy import DeploySettings
 
 _AUTOSCALER = "HorizontalPodAutoscaler"
@@ -54,7 +55,7 @@ def deploy(cluster: Cluster, workload: Workload) -> int:
     unwanted = _without(before, wanted)
     # What the last patch added stays listed, in case this deploy is stopped before it has removed that.
     additions.record(_split(wanted)[0], _split([*wanted, *unwanted])[1])
-    text = manifests.to_yaml(wanted)
+    text = to_yaml(wanted)
     cluster.run("apply", "--dry-run=server", "--filename=-", stdin=text, problem="The manifests were refused")
     try:
         with progress.step(f"Rolling out {workload.name} to {cluster}"):

@@ -15,6 +15,7 @@ from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.kubernetes import diagnosis, manifests, proof
 from torchcrate.builder.kubernetes.job import check_job, with_own_config_maps
 from torchcrate.builder.kubernetes.kubectl import Cluster
+from torchcrate.builder.kubernetes.pod import pod_of
 
 FOLDER = REPOSITORY / "tests/released/0.1.0/folders/classification-onnx"
 CLUSTER = Cluster("there", "vision")
@@ -22,13 +23,13 @@ CLUSTER = Cluster("there", "vision")
 
 def job_of(**settings):
     made = manifests.objects(workload(name="n" * 40, **settings))
-    return made, check_job(manifests.pod_of(made[0]), "n" * 53, "0123abcd", 900)
+    return made, check_job(pod_of(made[0]), "n" * 53, "0123abcd", 900)
 
 
 @pytest.mark.parametrize("kserve", [False, True])
 def test_the_job_has_the_pods_settings_and_nothing_selects_it(kserve):
     made, job = job_of(**EVERY_OPTION, kserve=kserve, server_env="TORCHCRATE_INSTANCES=2")
-    served, checked = manifests.pod_of(made[0]), job["spec"]["template"]
+    served, checked = pod_of(made[0]), job["spec"]["template"]
     for key in ("nodeSelector", "runtimeClassName", "tolerations", "imagePullSecrets", "securityContext"):
         assert checked["spec"][key] == served["spec"][key]
     for key in ("image", "env", "resources", "startupProbe"):
@@ -40,7 +41,7 @@ def test_the_job_has_the_pods_settings_and_nothing_selects_it(kserve):
 
 
 def test_the_job_reads_its_own_copy_of_a_config_map_that_the_patch_adds():
-    pod = manifests.pod_of(manifests.objects(workload())[0])
+    pod = pod_of(manifests.objects(workload())[0])
     pod["spec"]["containers"][0]["envFrom"] = [
         {"configMapRef": {"name": name}} for name in ("ours", "theirs")
     ]

@@ -13,6 +13,7 @@ from tests.support import torchcrate
 from torchcrate.builder.image.engine.docker_api import connect
 from torchcrate.builder.kubernetes import manifests
 from torchcrate.builder.kubernetes.names import object_name
+from torchcrate.builder.kubernetes.yaml_text import to_yaml
 
 pytestmark = pytest.mark.cluster
 
@@ -27,9 +28,7 @@ def test_the_api_server_takes_every_option_and_reads_text_as_text(namespace):
     selector = {f"key{number}": word for number, word in enumerate(AMBIGUOUS)} | {"y": "n", "1e3": "0o7"}
     options = EVERY_OPTION | {"namespace": namespace.name, "node_selector": selector, "pull_secret": "1e3"}
     names = [object_name(name) for name in ("y", "null", "3D_net.v2", "猫" * 99, "a" * 99, "kubernetes")]
-    text = manifests.to_yaml(
-        item for name in names for item in manifests.objects(workload(name=name, **options))
-    )
+    text = to_yaml(item for name in names for item in manifests.objects(workload(name=name, **options)))
     read = json.loads(namespace.kubectl("apply", "--dry-run=server", "-f", "-", "-o", "json", stdin=text))[
         "items"
     ]

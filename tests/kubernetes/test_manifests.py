@@ -15,12 +15,13 @@ from torchcrate.builder.errors import InputError
 from torchcrate.builder.kubernetes import manifests
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, object_name
 from torchcrate.builder.kubernetes.workload import warn_of_surprises
+from torchcrate.builder.kubernetes.yaml_text import to_yaml
 from torchcrate.builder.sources.from_torchvision import zoo
 from torchcrate.serving.server.metrics import Metrics
 
 
 def text(**settings):
-    return manifests.to_yaml(manifests.objects(workload(**settings)))
+    return to_yaml(manifests.objects(workload(**settings)))
 
 
 def rendered(**settings):
@@ -165,7 +166,7 @@ def test_text_that_looks_like_a_value_is_quoted(word):
 
 @given(st.text())
 def test_any_text_survives_the_yaml(word):
-    assert yaml.safe_load(manifests.to_yaml([{word: word}])) == {word: word}
+    assert yaml.safe_load(to_yaml([{word: word}])) == {word: word}
 
 
 def assert_valid_and_distinct(model_names):

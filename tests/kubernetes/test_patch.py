@@ -9,6 +9,8 @@ from tests.support import REPOSITORY
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.kubernetes import additions, manifests
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, labels
+from torchcrate.builder.kubernetes.pod import pod_of
+from torchcrate.builder.kubernetes.yaml_text import to_yaml
 
 EXAMPLES = sorted((REPOSITORY / "examples/patches").glob("*.yaml"))
 DEPLOYMENT = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: resnet50}\n"
@@ -36,7 +38,7 @@ def patched(tmp_path):
 def test_the_examples_fit_the_objects_that_they_stand_beside():
     # A name that YAML would read as a truth value.
     made = manifests.objects(workload(name="on", namespace="vision", kube_patch=",".join(map(str, EXAMPLES))))
-    made = {item["kind"]: item for item in yaml.safe_load_all(manifests.to_yaml(made))}
+    made = {item["kind"]: item for item in yaml.safe_load_all(to_yaml(made))}
     assert list(made) == ["Deployment", "Service", "Ingress", "ServiceAccount", "ServiceMonitor"]
     for kind, item in made.items():
         assert (item["metadata"]["namespace"], item["metadata"]["labels"]) == ("vision", labels("on"))
@@ -94,8 +96,8 @@ def test_a_patched_pod_keeps_the_server_first_and_is_a_new_revision(patched):
     day = "{name: C, value: 2026-01-02}"
     server = f"{{name: server, env: [{secret}, {{name: A, value: 'on'}}, {{name: B, value: '1e3'}}, {day}]}}"
     text = in_pod(f"containers: [{{name: proxy, image: proxy}}, {server}]")
-    pod = manifests.pod_of(patched(text, server_env="A=word")[0])
-    plain = manifests.pod_of(manifests.objects(workload(server_env="A=word"))[0])
+    pod = pod_of(patched(text, server_env="A=word")[0])
+    plain = pod_of(manifests.objects(workload(server_env="A=word"))[0])
     assert [container["name"] for container in pod["spec"]["containers"]] == ["server", "proxy"]
     values = {variable["name"]: variable.get("value") for variable in pod["spec"]["containers"][0]["env"]}
     assert {"A": "on", "B": "1e3", "C": "2026-01-02", "TORCHCRATE_DEVICE": "gpu"}.items() <= values.items()
@@ -108,7 +110,7 @@ def test_new_data_in_a_config_map_that_the_pod_reads_is_a_new_revision(patched):
         text = in_pod("containers: [{name: server, envFrom: [{configMapRef: {name: read}}]}]")
         for name, value in values.items():
             text += f"---\napiVersion: v1\nkind: ConfigMap\nmetadata:\n name: {name}\ndata:\n A: {value}\n"
-        return manifests.pod_of(patched(text)[0])["metadata"]["labels"][REVISION_LABEL]
+        return pod_of(patched(text)[0])["metadata"]["labels"][REVISION_LABEL]
 
     assert revision(read="a") == revision(read="a", dashboard="b") != revision(read="b")
 
@@ -124,8 +126,8 @@ def test_an_inference_services_container_takes_a_json_patch(patched):
     change = operation(
         "op: add, path: /spec/predictor/containers/0/workingDir, value: /tmp", "InferenceService"
     )
-    pod = manifests.pod_of(patched(change, kserve=True)[0])
-    plain = manifests.pod_of(manifests.objects(workload(kserve=True))[0])
+    pod = pod_of(patched(change, kserve=True)[0])
+    plain = pod_of(manifests.objects(workload(kserve=True))[0])
     assert pod["spec"]["containers"] == [plain["spec"]["containers"][0] | {"workingDir": "/tmp"}]
     assert pod["metadata"]["labels"] != plain["metadata"]["labels"]
 

@@ -14,7 +14,7 @@ from docker.models.containers import Container
 from docker.types import LogConfig
 from requests import RequestException
 
-from torchcrate.builder import progress
+from torchcrate.builder import parallel, progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.image.engine.docker_api import Engine, asking
 
@@ -124,7 +124,7 @@ def _wait(container: Container) -> int:
     """Poll, since a blocked request could not be cancelled from another thread."""
     deadline = time.monotonic() + _LIMIT_SECONDS
     while time.monotonic() < deadline:
-        progress.stop_if_cancelled()
+        parallel.stop_if_cancelled()
         container.reload()
         if container.status in ("exited", "dead", "stopped"):
             return int(container.attrs["State"]["ExitCode"])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from torchcrate.builder import cache, process, progress
+from torchcrate.builder import cache, parallel, process, progress
 from torchcrate.builder.errors import StepError
 from torchcrate.builder.image.types import Wheel
 from torchcrate.builder.image.wheels.cuda import index_default
@@ -81,7 +81,7 @@ def held(found: Sequence[Offer], needs: Needs) -> tuple[Wheel, ...]:
     best = {offer.name: offer for offer in reversed(found)}
     chosen = [best[name] for name in sorted(best)]
     _download([offer for offer in chosen if not _is_here(offer)], needs)
-    hashes = progress.in_parallel(partial(cache.file_sha256, path_of(offer)) for offer in chosen)
+    hashes = parallel.in_parallel(partial(cache.file_sha256, path_of(offer)) for offer in chosen)
     return tuple(Wheel(o.name, o.version, o.file, h) for o, h in zip(chosen, hashes, strict=True))
 
 
@@ -198,6 +198,6 @@ def _download(wanted: Sequence[Offer], needs: Needs) -> None:
     shares = filter(None, (wanted[start::_PARALLEL_DOWNLOADS] for start in range(_PARALLEL_DOWNLOADS)))
     try:
         with progress.step(f"Downloading {len(wanted)} wheels"):
-            progress.in_parallel((partial(download, share) for share in shares), _PARALLEL_DOWNLOADS)
+            parallel.in_parallel((partial(download, share) for share in shares), _PARALLEL_DOWNLOADS)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
