@@ -84,7 +84,7 @@ def find(cluster: Cluster, addresses: Iterable[str]) -> list[Object]:
 
 
 @contextmanager
-def lent(cluster: Cluster, objects: list[Object]) -> Iterator[None]:
+def created_temporarily(cluster: Cluster, objects: list[Object]) -> Iterator[None]:
     """Let a pod run before the first deploy: create what it may need and the cluster lacks, for a while."""
     missing = [
         item for item in objects if item["kind"] in _USED_BY_PODS and not find(cluster, [address(item)])
@@ -98,10 +98,10 @@ def lent(cluster: Cluster, objects: list[Object]) -> Iterator[None]:
             made.append(address(item))
         yield
     finally:
-        _take_back(cluster, made)
+        _remove_temporary(cluster, made)
 
 
-def _take_back(cluster: Cluster, made: list[str]) -> None:
+def _remove_temporary(cluster: Cluster, made: list[str]) -> None:
     """Never raises, since that would hide the verdict. What a deploy has applied meanwhile is its own now."""
     try:
         for item in find(cluster, made):

@@ -59,13 +59,13 @@ def stage(
         upload = (head_start or HeadStart(repository)).upload(image.export, image.reference, content)
         manifest, transfer = upload.finish(tagged=tagged)
     else:
-        manifest, transfer = engine_push.push(repository, image, _lasting_tag(image)), None
+        manifest, transfer = engine_push.push(repository, image, _content_tag(image)), None
     forecast.settle(repository.name, image.id, image.content, manifest.digest)
     _attach_documents(image, repository, manifest)
     # Before any check in a cluster, which may admit only signed images.
     if signer:
         signer.sign(repository, manifest.digest)
-    tags = (_lasting_tag(image),) if tagged or not content else ()
+    tags = (_content_tag(image),) if tagged or not content else ()
     return Staged(Pushed(by_digest(image, manifest.digest), image, tags, transfer, bool(signer)), manifest)
 
 
@@ -78,16 +78,16 @@ def record(staged: Staged, repository: Repository, on_cluster: dict[str, Any]) -
 def move_tag(staged: Staged, repository: Repository) -> Pushed:
     """The last step, so that whoever follows TAG never finds an image without its signature or its proof."""
     image = staged.pushed.image
-    lasting_tag = _lasting_tag(image)
-    tag = image.reference.tag or lasting_tag
-    if lasting_tag not in staged.pushed.tags:
-        repository.put_manifest(staged.manifest, lasting_tag)
+    own_tag = _content_tag(image)
+    tag = image.reference.tag or own_tag
+    if own_tag not in staged.pushed.tags:
+        repository.put_manifest(staged.manifest, own_tag)
     try:
         repository.put_manifest(staged.manifest, tag)
     except RegistryError as error:
-        error.remedy += f" The image itself is pushed, as {image.reference.name}:{lasting_tag}."
+        error.remedy += f" The image itself is pushed, as {image.reference.name}:{own_tag}."
         raise
-    return replace(staged.pushed, tags=tuple(dict.fromkeys([tag, lasting_tag])))
+    return replace(staged.pushed, tags=tuple(dict.fromkeys([tag, own_tag])))
 
 
 def publish(
@@ -96,7 +96,7 @@ def publish(
     return move_tag(stage(image, repository, signer, head_start), repository)
 
 
-def _lasting_tag(image: Image) -> str:
+def _content_tag(image: Image) -> str:
     return content_tag(image.export, oci.digest_of(image.content.config) if image.content else image.id)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, TorchcrateError
 from torchcrate.builder.image.metadata import GRPC_LABEL, ModelFacts
-from torchcrate.builder.kubernetes import nodes, patch_file, proof
+from torchcrate.builder.kubernetes import cluster_check, nodes, patch_file
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import object_name
 from torchcrate.builder.kubernetes.workload import Workload, check_gpus
@@ -25,7 +25,7 @@ def prepare(settings: Settings) -> Cluster:
         if settings.deploy.kube_patch:
             patch_file.read(object_name(model_name(settings.model)), settings.deploy)
     cluster = Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
-    proof.check_access(cluster)
+    cluster_check.check_access(cluster)
     return cluster
 
 
@@ -61,7 +61,7 @@ def refuse_unfit(
 
 def prove(cluster: Cluster, workload: Workload) -> dict[str, Any]:
     """Run the check, and give the report's `on_cluster`."""
-    passed = proof.run(cluster, workload)
+    passed = cluster_check.run(cluster, workload)
     for warning in passed.warnings:
         progress.warn("The server on %s said: %s", passed.node, warning)
     if workload.facts.device == "gpu" and not passed.gpu_exercised:

@@ -12,7 +12,7 @@ from tests.kubernetes.workloads import EVERY_OPTION, workload
 from tests.support import REPOSITORY
 from torchcrate.builder.cli import cli, on_cluster
 from torchcrate.builder.errors import InputError, StepError
-from torchcrate.builder.kubernetes import diagnosis, manifests, proof
+from torchcrate.builder.kubernetes import cluster_check, diagnosis, manifests
 from torchcrate.builder.kubernetes.job import check_job, with_own_config_maps
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.pod import pod_of
@@ -71,15 +71,15 @@ def ended(message, status=0):
 
 def test_a_pass_on_the_cpu_is_one_only_for_a_pod_without_a_gpu(tmp_path):
     pod = start_once(FOLDER, tmp_path / "report")
-    passed = proof.read_proof(pod, CLUSTER, needs_gpu=False)
+    passed = cluster_check.read_result(pod, CLUSTER, needs_gpu=False)
     assert (passed.device, passed.batch_sizes, passed.node) == ("cpu", (1, 2), "gpu-1")
     assert not passed.gpu_exercised and "no GPU was exercised" in on_cluster.describe_device(vars(passed))
     with pytest.raises(StepError, match="asked for a GPU, but the model ran on the CPU of the node gpu-1"):
-        proof.read_proof(pod, CLUSTER, needs_gpu=True)
+        cluster_check.read_result(pod, CLUSTER, needs_gpu=True)
 
     on_gpu = {"device": "cuda", "device_name": "NVIDIA L4", "driver": "580.65.06"}
     pod = ended(json.dumps(json.loads((tmp_path / "report").read_text()) | on_gpu))
-    described = on_cluster.describe_device(vars(proof.read_proof(pod, CLUSTER, needs_gpu=True)))
+    described = on_cluster.describe_device(vars(cluster_check.read_result(pod, CLUSTER, needs_gpu=True)))
     assert described == "NVIDIA L4, NVIDIA driver 580.65.06"
 
 
@@ -96,7 +96,7 @@ def test_a_wrong_answer_is_explained_as_in_a_rollout(tmp_path):
 @pytest.mark.parametrize("message", ["", "[]", '{"device": "cuda"}'])
 def test_status_0_without_a_verdict_is_no_pass(message):
     with pytest.raises(StepError, match="without a verdict"):
-        proof.read_proof(ended(message), CLUSTER, needs_gpu=True)
+        cluster_check.read_result(ended(message), CLUSTER, needs_gpu=True)
 
 
 def test_a_sidecar_that_is_stopped_after_the_server_is_not_blamed():

@@ -134,7 +134,7 @@ def test_only_what_was_lent_and_is_still_unused_is_taken_back(namespace):
     namespace.kubectl("create", "--filename=-", stdin=json.dumps(theirs))
     with (
         pytest.raises(KeyboardInterrupt),
-        additions.lent(Cluster(namespace.context, namespace.name), objects),
+        additions.created_temporarily(Cluster(namespace.context, namespace.name), objects),
     ):
         assert namespace.get("serviceaccount", unused["metadata"]["name"])
         namespace.kubectl("apply", "--filename=-", stdin=json.dumps(deployed))

@@ -28,7 +28,7 @@ _GPU_IS_TAKEN = (
 
 
 @dataclass(frozen=True)
-class Proof:
+class CheckResult:
     """A start-up check that passed, and where."""
 
     device: str  # "cpu" or "cuda"
@@ -61,7 +61,7 @@ def check_access(cluster: Cluster) -> None:
         )
 
 
-def run(cluster: Cluster, workload: Workload) -> Proof:
+def run(cluster: Cluster, workload: Workload) -> CheckResult:
     """Raises StepError unless the server turned ready, and on a GPU if its pod asked for one."""
     objects = manifests.objects(workload)
     deadline = workload.settings.rollout_deadline
@@ -70,23 +70,23 @@ def run(cluster: Cluster, workload: Workload) -> Proof:
     needed = with_own_config_maps(job, objects)
     with (
         progress.step(f"Running the start-up check as job/{name} in {cluster}"),
-        additions.lent(cluster, needed),
+        additions.created_temporarily(cluster, needed),
         _created(cluster, job),
     ):
         [pod] = rollout.watch(cluster, partial(_look, cluster, name), deadline, _WHAT).new_pods
-    proof = read_proof(pod, cluster, needs_gpu=bool(workload.gpus))
-    if proof.gpu_exercised and not proof.driver:
-        proof = replace(proof, driver=nodes.driver_of(cluster, proof.node))
-    return proof
+    result = read_result(pod, cluster, needs_gpu=bool(workload.gpus))
+    if result.gpu_exercised and not result.driver:
+        result = replace(result, driver=nodes.driver_of(cluster, result.node))
+    return result
 
 
-def read_proof(pod: Object, cluster: Cluster, *, needs_gpu: bool) -> Proof:
+def read_result(pod: Object, cluster: Cluster, *, needs_gpu: bool) -> CheckResult:
     """From a pod whose server's container has ended with status 0."""
     said, node = _ending(pod).get("message", ""), pod["spec"]["nodeName"]
     try:
         ready = json.loads(said)
         on_gpu = ready["device"] == "cuda"
-        proof = Proof(
+        result = CheckResult(
             device=ready["device"],
             device_name=ready["device_name"],
             gpu_exercised=on_gpu,
@@ -109,7 +109,7 @@ def read_proof(pod: Object, cluster: Cluster, *, needs_gpu: bool) -> Proof:
             f"{_WHAT} failed: the pod asked for a GPU, but the model ran on the CPU of the node {node}.",
             "Check that nothing sets TORCHCRATE_DEVICE to cpu or auto in the pod.",
         )
-    return proof
+    return result
 
 
 @contextmanager
