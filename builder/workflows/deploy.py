@@ -6,10 +6,10 @@ from typing import Any
 from torchcrate.builder import progress
 from torchcrate.builder.errors import InputError, TorchcrateError
 from torchcrate.builder.image.metadata import ModelFacts
-from torchcrate.builder.kubernetes import patch_file, release
+from torchcrate.builder.kubernetes import release
 from torchcrate.builder.kubernetes.kubectl import Cluster
 from torchcrate.builder.kubernetes.names import check_for_kserve, object_name
-from torchcrate.builder.kubernetes.workload import Workload, check_gpus, warn_of_surprises
+from torchcrate.builder.kubernetes.workload import Workload, warn_of_surprises
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.registry import inspection
 from torchcrate.builder.settings import Settings
@@ -22,9 +22,7 @@ from torchcrate.builder.workflows.export import verified_export
 
 def choose_cluster(settings: Settings) -> Cluster:
     check(settings)
-    if settings.check.on_cluster:
-        return on_cluster.prepare(settings)
-    return Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
+    return on_cluster.prepare(settings) if settings.check.on_cluster else on_cluster.cluster_of(settings)
 
 
 def deploy(settings: Settings, cluster: Cluster) -> dict[str, Any]:
@@ -44,16 +42,13 @@ def deploy(settings: Settings, cluster: Cluster) -> dict[str, Any]:
 def undeploy(settings: Settings) -> tuple[Cluster, str, list[str]]:
     """The cluster, the objects' name, and those that were removed."""
     name = name_of(settings)
-    cluster = Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
+    cluster = on_cluster.cluster_of(settings)
     return cluster, name, release.undeploy(cluster, name)
 
 
 def check(settings: Settings) -> None:
     """Refuse what cannot work, before anything slow."""
-    if settings.model.model:
-        check_gpus(settings.model.device, settings.deploy.gpus)
-        if settings.deploy.kube_patch:
-            patch_file.read(name_of(settings), settings.deploy)
+    on_cluster.check_pod_settings(settings)
     if settings.deploy.kserve and (settings.model.model or settings.model.name):
         check_for_kserve(name_of(settings), settings.deploy.namespace)
     if settings.deploy.image:

@@ -18,13 +18,22 @@ from torchcrate.builder.settings.push import PushSettings
 from torchcrate.builder.sources.naming import model_name
 
 
-def prepare(settings: Settings) -> Cluster:
-    """Choose the cluster, and refuse what would stop the check, before anything slow."""
+def cluster_of(settings: Settings) -> Cluster:
+    return Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
+
+
+def check_pod_settings(settings: Settings) -> None:
+    """With a MODEL, these can be checked before there is an image."""
     if settings.model.model:
         check_gpus(settings.model.device, settings.deploy.gpus)
         if settings.deploy.kube_patch:
             patch_file.read(object_name(model_name(settings.model)), settings.deploy)
-    cluster = Cluster.choose(settings.deploy.kube_context, settings.deploy.namespace)
+
+
+def prepare(settings: Settings) -> Cluster:
+    """Choose the cluster, and refuse what would stop the check, before anything slow."""
+    check_pod_settings(settings)
+    cluster = cluster_of(settings)
     cluster_check.check_access(cluster)
     return cluster
 
