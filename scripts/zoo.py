@@ -15,6 +15,7 @@ from typing import Any
 
 from torchcrate.builder.errors import TorchcrateError
 from torchcrate.builder.export import cached
+from torchcrate.builder.export.types import Sample
 from torchcrate.builder.settings.fields import size_text
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.from_torchvision import zoo
@@ -43,7 +44,7 @@ def try_model(settings: ModelSettings, name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / name
         try:
-            report = convert.from_settings(settings, {}, name, cached.check(settings), ".png", path)
+            report = convert.from_settings(settings, {}, name, Sample(cached.check(settings), ".png"), path)
         except TorchcrateError as error:
             return {"failure": error.problem}
         gc.collect()

@@ -72,7 +72,7 @@ def _export_model(settings: ModelSettings, revisions: Mapping[str, str], sample:
     name = model_name(settings)
 
     def write(folder: Path) -> dict[str, Any]:
-        arguments = (settings, dict(revisions), name, sample.picture, sample.suffix, folder, sample)
+        arguments = (settings, dict(revisions), name, sample, folder)
         with progress.step(f"Exporting {name}"):
             return dict(worker.call("torchcrate.builder.export.convert:from_settings", *arguments))
 
@@ -96,9 +96,7 @@ def export_module(module: "nn.Module", settings: ModelSettings, packages: Packag
     from torchcrate.builder.export import convert
 
     def model(plain: ModelSettings, sample: Sample) -> Export:
-        return _stored_by_content(
-            lambda folder: convert.from_module(module, plain, sample.picture, sample.suffix, folder, sample)
-        )
+        return _stored_by_content(lambda folder: convert.from_module(module, plain, sample, folder))
 
     return _in_stages(settings, packages, model)
 

@@ -36,27 +36,16 @@ _ANSWER_FILE = "answer.json"
 
 
 def from_settings(
-    settings: ModelSettings,
-    revisions: Mapping[str, str],
-    name: str,
-    sample: bytes,
-    suffix: str,
-    path: Path,
-    hooked: Sample | None = None,
+    settings: ModelSettings, revisions: Mapping[str, str], name: str, sample: Sample, path: Path
 ) -> dict[str, Any]:
     """Fill the folder `path`, and return the report."""
     with progress.step(f"Loading {name}"):
         loaded = loading.load(settings, revisions)
-    return write_folder(loaded, settings, name, sample, suffix, path, hooked)
+    return write_folder(loaded, settings, name, sample, path)
 
 
 def from_module(
-    module: torch.nn.Module,
-    settings: ModelSettings,
-    sample: bytes,
-    suffix: str,
-    path: Path,
-    hooked: Sample | None = None,
+    module: torch.nn.Module, settings: ModelSettings, sample: Sample, path: Path
 ) -> dict[str, Any]:
     named = (
         settings
@@ -65,17 +54,11 @@ def from_module(
     )
     with torch.random.fork_rng(devices=[]), fusers_restored():
         loaded = loading.from_module(module, named)
-        return write_folder(loaded, named, model_name(named), sample, suffix, path, hooked)
+        return write_folder(loaded, named, model_name(named), sample, path)
 
 
 def write_folder(
-    loaded: Loaded,
-    settings: ModelSettings,
-    name: str,
-    sample: bytes,
-    suffix: str,
-    path: Path,
-    hooked: Sample | None = None,
+    loaded: Loaded, settings: ModelSettings, name: str, sample: Sample, path: Path
 ) -> dict[str, Any]:
     """Converts `loaded.module` to the precision in place. Returns the report."""
     if loaded.takes_list and settings.precision != "fp32":
@@ -84,22 +67,22 @@ def write_folder(
             "pixels, and without a GPU their non-maximum suppression cannot run in it to be checked.",
             "Use PRECISION=fp32.",
         )
-    info = _draft_info(loaded, settings, name, suffix)
+    info = _draft_info(loaded, settings, name, sample.suffix)
     try:
-        prepared = Predictor(info).preprocess(sample, exact=True)
+        prepared = Predictor(info).preprocess(sample.picture, exact=True)
     except PictureError as error:
         raise InputError(f"SAMPLE_IMAGE cannot be prepared: {error}", "Give another picture.") from error
-    if hooked and hooked.array:
-        prepared = replace(prepared, array=np.load(io.BytesIO(hooked.array)))
+    if sample.array:
+        prepared = replace(prepared, array=np.load(io.BytesIO(sample.array)))
         if (shape := prepared.array.shape) != info.recipe.shape:
-            raise InputError(f"{hooked.origin}: preprocess {wrong_shape(shape, info.recipe.shape)}.")
+            raise InputError(f"{sample.origin}: preprocess {wrong_shape(shape, info.recipe.shape)}.")
     path.mkdir()
     with torch.no_grad(), quietly():
         with progress.step("Running the eager model"):
             device = runtimes.choose_device(Torch(), "auto", settings.device)
             probed = reference_outputs.record(loaded, prepared.array, settings.batch_size, device)
             probabilities = reference_outputs.gives_probabilities(loaded, probed)
-        answers = library_answers.record(loaded, info, sample)
+        answers = library_answers.record(loaded, info, sample.picture)
         expected = probed.sample.expected[0]
         job = Job(loaded, settings, torch.from_numpy(probed.pictures[:2].copy()), tuple(expected))
         if settings.precision != "fp32":
@@ -112,13 +95,13 @@ def write_folder(
     folder = ModelFolder(
         path, replace(saved.folder.info, provenance=proved.provenance, library=proved.library)
     )
-    folder.sample_file.write_bytes(sample)
+    folder.sample_file.write_bytes(sample.picture)
     save_row(expected, folder.expected_file)
     stored = stored_answer.text_of(folder.info, expected, prepared)
     (path / _ANSWER_FILE).write_text(stored, encoding="utf-8")
     (path / INFO_FILE).write_text(folder.info.to_json(), encoding="utf-8")
     scores = ["The model's scores stay between 0 and 1, so they are taken as probabilities."] * probabilities
-    warning = range_warning(sample, loaded.recipe.white_level)
+    warning = range_warning(sample.picture, loaded.recipe.white_level)
     dim = [f"SAMPLE_IMAGE: {warning}"] if warning else []
     return {
         "device": verified.device,

@@ -4,7 +4,7 @@ import torch
 
 from tests.support import CAT
 from torchcrate.builder.export import convert, formats
-from torchcrate.builder.export.types import Export
+from torchcrate.builder.export.types import Export, Sample
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.loaded import Loaded
 from torchcrate.preprocessing.recipe import Recipe
@@ -23,7 +23,7 @@ def make(path, module, task="classification", *, forward_args=None, class_names=
     for parameter in module.parameters():
         parameter.requires_grad_(False)
     loaded = Loaded(module, task, RECIPE, class_names, Weights("test", "0" * 64), forward_args or {})
-    report = convert.write_folder(loaded, settings, "tiny", CAT.read_bytes(), ".png", path / "model")
+    report = convert.write_folder(loaded, settings, "tiny", Sample(CAT.read_bytes(), ".png"), path / "model")
     return Export(ModelFolder.open(path / "model"), report)
 
 

@@ -15,6 +15,7 @@ from tests.support import CAT
 from torchcrate.builder.cli.provenance import describe_provenance
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.export import convert
+from torchcrate.builder.export.types import Sample
 from torchcrate.builder.image.metadata import MODEL_LABEL, ModelFacts
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import loading, recipes
@@ -26,7 +27,9 @@ CHECKED = {"recipe": "checked", "task": "checked", "labels": "checked"}
 
 
 def written(path, loaded, settings, sample=None):
-    report = convert.write_folder(loaded, settings, "tiny", sample or CAT.read_bytes(), ".png", path / "out")
+    report = convert.write_folder(
+        loaded, settings, "tiny", Sample(sample or CAT.read_bytes(), ".png"), path / "out"
+    )
     return ModelFolder.open(path / "out"), report
 
 

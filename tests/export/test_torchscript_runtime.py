@@ -9,6 +9,7 @@ from tests.export.making import make, pictures
 from tests.models import tiny
 from tests.support import CAT
 from torchcrate.builder.export import convert
+from torchcrate.builder.export.types import Sample
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import runtimes, smoke
 from torchcrate.serving.checks import startup
@@ -70,7 +71,7 @@ def test_no_kernel_is_compiled_for_a_model_that_serves(tmp_path, fuser_on, speed
 def test_an_export_leaves_the_fuser_of_its_callers_process_on(tmp_path, fuser_on):
     fuser_on(cpu=False)
     convert.from_module(
-        tiny.classifier(), ModelSettings(image_size=32), CAT.read_bytes(), ".png", tmp_path / "m"
+        tiny.classifier(), ModelSettings(image_size=32), Sample(CAT.read_bytes(), ".png"), tmp_path / "m"
     )
     assert torch._C._jit_can_fuse_on_gpu()
 

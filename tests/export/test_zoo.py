@@ -9,6 +9,7 @@ from tests.support import CAT, REFERENCE, REPOSITORY
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export import convert
 from torchcrate.builder.export.cached import export_model
+from torchcrate.builder.export.types import Sample
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources.from_torchvision import zoo
 from torchcrate.serving import runtimes
@@ -22,7 +23,7 @@ DETECTOR = "ssdlite320_mobilenet_v3_large"
 
 def random_model(tmp_path, name, **values):
     settings = ModelSettings(model=name, weights="none", **values)
-    convert.from_settings(settings, {}, name, CAT.read_bytes(), ".png", tmp_path / name)
+    convert.from_settings(settings, {}, name, Sample(CAT.read_bytes(), ".png"), tmp_path / name)
     return ModelFolder.open(tmp_path / name)
 
 

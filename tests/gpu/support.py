@@ -7,6 +7,7 @@ import torch
 
 from tests.support import CAT
 from torchcrate.builder.export import convert
+from torchcrate.builder.export.types import Sample
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving.folder import ModelFolder
 
@@ -28,6 +29,6 @@ def resnet18(**values):
 
 def exported(path, **values):
     report = convert.from_settings(
-        resnet18(**values), {}, "resnet18", CAT.read_bytes(), ".png", path / "model"
+        resnet18(**values), {}, "resnet18", Sample(CAT.read_bytes(), ".png"), path / "model"
     )
     return ModelFolder.open(path / "model"), report
