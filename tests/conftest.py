@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 
@@ -13,6 +14,8 @@ import pytest
 from hypothesis import settings
 
 from tests import schedule
+from tests.support import call_here
+from torchcrate.builder import worker
 from torchcrate.builder.settings.resolve import GROUPS, fields_of
 
 # A shell starts a background job with SIGINT ignored, and every program that a test starts would inherit
@@ -53,3 +56,14 @@ def no_settings_from_the_shell():
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def workers_here(monkeypatch):
+    monkeypatch.setattr(worker, "call", call_here)
+
+
+@pytest.fixture
+def said(caplog):
+    caplog.set_level(logging.INFO, "torchcrate")
+    return caplog

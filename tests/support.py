@@ -2,6 +2,8 @@
 
 import json
 import os
+import pickle
+import pkgutil
 import socket
 import subprocess
 import sys
@@ -36,3 +38,8 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def call_here(target, *arguments, **_environment):
+    """Stands in for `worker.call`. This process has imported torch already."""
+    return pkgutil.resolve_name(target)(*pickle.loads(pickle.dumps(arguments)))

@@ -1,9 +1,6 @@
-import logging
-import pickle
-import pkgutil
-
 import pytest
 
+from tests.support import call_here
 from torchcrate.builder import worker
 from torchcrate.builder.export.cached import export_module
 from torchcrate.builder.settings.model import ModelSettings
@@ -18,16 +15,7 @@ def exported(tmp_path_factory):
         settings = {"image_size": 32, "batch_size": 2, "device": "cpu", "mean": 0, "std": 1, **settings}
         return export_module(model, ModelSettings(labels=file if labels else None, **settings))
 
-    def call(target, *arguments):
-        return pkgutil.resolve_name(target)(*pickle.loads(pickle.dumps(arguments)))
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHCRATE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(worker, "call", call)
+        patch.setattr(worker, "call", call_here)
         yield exported
-
-
-@pytest.fixture
-def said(caplog):
-    caplog.set_level(logging.INFO, "torchcrate")
-    return caplog

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import pickle
-import pkgutil
 import shutil
 from dataclasses import replace
 
@@ -14,7 +12,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from tests.serving import folders
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, call_here
 from torchcrate.builder import worker
 from torchcrate.builder.cli.compare import compare_command
 from torchcrate.builder.errors import InputError
@@ -25,14 +23,9 @@ BRIGHTER = replace(folders.RECIPE, mean=(0.2, 0.5, 0.5))
 
 
 @pytest.fixture
-def here(monkeypatch):
+def here(workers_here, monkeypatch):
     """The workers' functions run in this process."""
-
-    def call(target, *arguments, **_):
-        return pkgutil.resolve_name(target)(*pickle.loads(pickle.dumps(arguments)))
-
-    monkeypatch.setattr(worker, "call", call)
-    monkeypatch.setattr(worker, "stream", call)
+    monkeypatch.setattr(worker, "stream", call_here)
     monkeypatch.setattr(cpus, "limit_libraries", lambda _: None)
 
 

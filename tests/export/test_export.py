@@ -1,6 +1,5 @@
 """`export_model` and `export_module`: the worker, the cache and the bytes."""
 
-import importlib
 import json
 import shutil
 import subprocess
@@ -25,11 +24,7 @@ print("hello from the factory")
 def build():
     return tiny.classifier()
 """
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 
 def project(folder):
@@ -91,14 +86,7 @@ def test_the_cache_follows_content(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch):
-    """Export in this process, which has imported torch already."""
-
-    def call(target, *arguments):
-        module, _, function = target.partition(":")
-        return getattr(importlib.import_module(module), function)(*arguments)
-
-    monkeypatch.setattr(worker, "call", call)
+def here(workers_here, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
 

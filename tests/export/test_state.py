@@ -16,11 +16,7 @@ from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving import runtimes
 
 SETTINGS = {"image_size": "32x48", "task": "raw", "device": "cpu"}
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHCRATE_CACHE", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 
 class Average:

@@ -1,11 +1,8 @@
-import pickle
-import pkgutil
 import textwrap
 
 import pytest
 from torch import nn
 
-from torchcrate.builder import worker
 from torchcrate.builder.settings.resolve import from_keywords
 from torchcrate.builder.workflows.export import verified_export
 
@@ -22,11 +19,3 @@ def hooked(tmp_path, private_cache):
         return verified_export(given, module or nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()))
 
     return hooked
-
-
-@pytest.fixture
-def workers_here(monkeypatch):
-    def call(target, *arguments, **_):
-        return pkgutil.resolve_name(target)(*pickle.loads(pickle.dumps(arguments)))
-
-    monkeypatch.setattr(worker, "call", call)

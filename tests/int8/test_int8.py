@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from tests.export.making import make, verdict_of
-from tests.hooks.conftest import workers_here  # noqa: F401
 from tests.int8 import colours
 from torchcrate.builder import worker
 from torchcrate.builder.cli.summary import export_summary

@@ -1,6 +1,5 @@
 """`bench` and `tune` on a real model. Workers run in this process, but where their death is the subject."""
 
-import importlib
 import json
 import os
 import pickle
@@ -49,12 +48,7 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def in_process(monkeypatch, tmp_path):
-    def call(target, *arguments):
-        module, _, function = target.partition(":")
-        return getattr(importlib.import_module(module), function)(*arguments)
-
-    monkeypatch.setattr(worker, "call", call)
+def in_process(workers_here, monkeypatch, tmp_path):
     monkeypatch.setattr(running.cpus, "limit_libraries", lambda _: None)
     monkeypatch.chdir(tmp_path)
 

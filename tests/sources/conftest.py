@@ -1,9 +1,4 @@
-import importlib
-import logging
-
 import pytest
-
-from torchcrate.builder import worker
 
 
 @pytest.fixture(autouse=True)
@@ -17,20 +12,3 @@ def own_cache(request, tmp_path_factory, monkeypatch):
 def own_import_path(monkeypatch):
     """Loading a factory puts its folder on the path."""
     monkeypatch.syspath_prepend("")
-
-
-@pytest.fixture
-def said(caplog):
-    caplog.set_level(logging.INFO, "torchcrate")
-    return caplog
-
-
-@pytest.fixture
-def worker_here(monkeypatch):
-    """Run a worker's function in this process, which has imported torch already."""
-
-    def call(target, *arguments):
-        module, _, function = target.partition(":")
-        return getattr(importlib.import_module(module), function)(*arguments)
-
-    monkeypatch.setattr(worker, "call", call)

@@ -109,7 +109,7 @@ def test_onnx_files(tmp_path):
     assert [each.key for each in compare_files(tmp_path / "a", tmp_path / "b")] == ["fc.bias"]
 
 
-def test_the_command(saved, worker_here):
+def test_the_command(saved, workers_here):
     def run(*arguments):
         return CliRunner().invoke(compare_command, list(map(str, arguments)))
 

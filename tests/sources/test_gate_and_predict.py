@@ -17,7 +17,7 @@ from torchcrate.builder.settings.gate import GateSettings
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.serving.runtimes.pytorch.model import TorchModel
 
-pytestmark = pytest.mark.usefixtures("worker_here")
+pytestmark = pytest.mark.usefixtures("workers_here")
 
 
 @pytest.fixture

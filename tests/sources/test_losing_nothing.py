@@ -27,7 +27,7 @@ WORDS = ("--model", TINY, "--name", "colours", "--image-size", "8")
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch, worker_here):
+def project(tmp_path, monkeypatch, workers_here):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
 

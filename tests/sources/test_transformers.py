@@ -98,7 +98,7 @@ def test_each_architecture_answers_as_transformers(name, save):
         ("rt-detr", {"format": "export", "batch_size": 3}, "detection", "export"),
     ],
 )
-def test_an_export_answers_as_transformers(name, settings, task, form, save, tmp_path, worker_here):
+def test_an_export_answers_as_transformers(name, settings, task, form, save, tmp_path, workers_here):
     folder = save(name)
     exported = torchcrate.export(folder, out_dir=tmp_path / "out", **settings)
     assert (exported.info.task, exported.info.format) == (task, form)
@@ -112,7 +112,7 @@ def test_an_export_answers_as_transformers(name, settings, task, form, save, tmp
     assert_as_transformers(answers, folder)
 
 
-def test_a_padded_detector_is_proved_at_another_size(save, tmp_path, worker_here):
+def test_a_padded_detector_is_proved_at_another_size(save, tmp_path, workers_here):
     exported = torchcrate.export(save("detr"), out_dir=tmp_path / "out", image_size="90x120", device="cpu")
     assert exported.info.provenance == {"recipe": "given", "task": "checked", "labels": "checked"}
 
@@ -271,7 +271,7 @@ class OwnForImageClassification(ViTForImageClassification):
 
 
 def test_a_models_own_code_runs_only_when_trusted_and_is_never_cached(
-    save, tmp_path, worker_here, monkeypatch
+    save, tmp_path, workers_here, monkeypatch
 ):
     monkeypatch.setattr(t.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = save("regression")

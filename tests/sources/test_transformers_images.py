@@ -22,7 +22,7 @@ PHOTOGRAPHS = models.photographs()
 
 
 @pytest.fixture
-def answers(tmp_path, monkeypatch, worker_here):
+def answers(tmp_path, monkeypatch, workers_here):
     monkeypatch.chdir(tmp_path)
 
     def ask(repo, pictures, **query):

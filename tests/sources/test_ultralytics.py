@@ -73,7 +73,7 @@ def assert_answers_as_ultralytics(path, options=None, **settings):
 
 @pytest.mark.parametrize("format", ["torchscript", "onnx"])
 @pytest.mark.parametrize("kind", ["detect", "end_to_end", "classify"])
-def test_a_checkpoint(kind, format, files, worker_here):
+def test_a_checkpoint(kind, format, files, workers_here):
     device = "cpu" if format == "onnx" else "gpu"
     export = assert_answers_as_ultralytics(files[kind], format=format, device=device, allow_pickle=True)
     info = export.folder.info
@@ -86,7 +86,7 @@ def test_a_checkpoint(kind, format, files, worker_here):
     assert not [name for name in packages if "ultralytics" in name]
 
 
-def test_another_size(files, worker_here):
+def test_another_size(files, workers_here):
     settings = {"image_size": "64x128", "allow_pickle": True}
     assert_answers_as_ultralytics(files["detect"], {"imgsz": [64, 128]}, **settings)
     assert "IMAGE_SIZE=128" in refusal(loaded, files["detect"], image_size=100, allow_pickle=True)
@@ -96,7 +96,7 @@ def test_another_size(files, worker_here):
     ("kind", "options"),
     [("detect", {}), ("detect", {"nms": True}), ("end_to_end", {"nms": False}), ("classify", {})],
 )
-def test_an_exported_file_needs_no_consent(kind, options, files, tmp_path, worker_here):
+def test_an_exported_file_needs_no_consent(kind, options, files, tmp_path, workers_here):
     path = exported_copy(files[kind], tmp_path, **options)
     export = assert_answers_as_ultralytics(path, {"imgsz": SIZE})
     assert export.report["library"]["name"].startswith("Ultralytics")
