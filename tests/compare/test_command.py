@@ -1,6 +1,5 @@
 """`compare` on tiny ONNX folders."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -17,7 +16,6 @@ from torchcrate.builder import worker
 from torchcrate.builder.cli.compare import compare_command
 from torchcrate.builder.errors import InputError
 from torchcrate.serving import cpus
-from torchcrate.serving.folder import HooksFile
 
 BRIGHTER = replace(folders.RECIPE, mean=(0.2, 0.5, 0.5))
 
@@ -48,12 +46,6 @@ def answers(*arguments, status):
     return json.loads(result.stdout)["answers"]
 
 
-def hooked(path, code):
-    file = HooksFile("hooks.py", hashlib.sha256(code.encode()).hexdigest(), ("postprocess",))
-    (folders.classifier(path, hooks=file) / file.name).write_text(code)
-    return path
-
-
 def test_settings_are_shown_and_the_status_is_of_the_weights(tmp_path, here):
     a = folders.classifier(tmp_path / "a")
     b = folders.classifier(tmp_path / "b", recipe=BRIGHTER, labels=folders.LABELS[::-1], task="multilabel")
@@ -63,7 +55,7 @@ def test_settings_are_shown_and_the_status_is_of_the_weights(tmp_path, here):
         assert result.exit_code == 0 and "are the same" not in text
         assert "recipe.mean [0.5, 0.5, 0.5] [0.2, 0.5, 0.5] task classification multilabel" in text
         assert "the same names, 10 in another place labels[0] class 0 <b>café</b>" in text
-    told = json.loads(run(a, hooked(tmp_path / "c", "one"), "--json").stdout)
+    told = json.loads(run(a, folders.hooked(tmp_path / "c", "one"), "--json").stdout)
     assert told["identical"] and [each["name"] for each in told["settings"]] == ["hooks"]
     assert "hooks are the same" in run(a, a).stdout
     # Another file in a folder has none of the folder's settings.
@@ -148,7 +140,7 @@ def postprocess(answer, outputs, picture):
 """
     for width in (7, 9):
         Image.new("RGB", (width, 8)).save(pictures / f"{width}.png")
-    a, b = (hooked(tmp_path / str(version), code.format(version)) for version in (1, 2))
+    a, b = (folders.hooked(tmp_path / str(version), code.format(version)) for version in (1, 2))
     found = answers(a, b, "--pictures", pictures, status=1)
     assert found["identical"] == 6
     assert [each["difference"] for each in found["changes"]] == [

@@ -1,5 +1,10 @@
 """Model folders made in this process, from a module in memory."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 
 from tests.support import CAT
@@ -47,3 +52,10 @@ def line_of(marker, file):
     with open(file) as source:  # noqa: PTH123
         number = next(n for n, line in enumerate(source, 1) if line.rstrip().endswith(f"# {marker}"))
     return f"{file}:{number}\n"
+
+
+def run_with_only_required_packages(folder):
+    script = Path(__file__).with_name("bare_runtime.py")
+    result = subprocess.run([sys.executable, "-P", script, folder.path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["passed"]

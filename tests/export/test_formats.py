@@ -1,14 +1,11 @@
 """torch.export and ONNX, and what every format promises."""
 
-import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from tests.export.making import line_of, make, pictures, verdict_of
+from tests.export.making import line_of, make, pictures, run_with_only_required_packages, verdict_of
 from tests.models import tiny
 from tests.support import REPOSITORY
 from torchcrate.builder.errors import InputError
@@ -73,13 +70,6 @@ def test_a_folder_holds_no_path(made):
 @pytest.mark.slow
 def test_a_file_runs_with_only_the_packages_that_it_requires(made):
     assert run_with_only_required_packages(made.folder)
-
-
-def run_with_only_required_packages(folder):
-    script = Path(__file__).with_name("bare_runtime.py")
-    result = subprocess.run([sys.executable, "-P", script, folder.path], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)["passed"]
 
 
 @pytest.mark.slow

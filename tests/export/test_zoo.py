@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tests.export.making import verdict_of
-from tests.export.test_formats import run_with_only_required_packages
+from tests.export.making import run_with_only_required_packages, verdict_of
 from tests.support import CAT, REFERENCE, REPOSITORY
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export import convert

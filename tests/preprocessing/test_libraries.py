@@ -46,9 +46,9 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
 
 
-def largest_difference(recipe, library, pictures, exact=False):
+def largest_difference(recipe, library, pictures):
     recipe = Recipe.from_json(json.loads(json.dumps(asdict(recipe))))
-    pairs = [(prepare(saved(p, "BMP"), recipe, exact=exact).array, np.asarray(library(p))) for p in pictures]
+    pairs = [(prepare(saved(p, "BMP"), recipe).array, np.asarray(library(p))) for p in pictures]
     assert all(ours.shape == theirs.shape == recipe.shape for ours, theirs in pairs)
     return max(np.abs(ours - theirs).max() for ours, theirs in pairs)
 

@@ -54,10 +54,10 @@ def write_login(file, key, user=USER, password=PASSWORD):
 
 
 @contextmanager
-def docker_registry(folder, *, tls=False, password=False, auth=None, port=None, client_ca=None):
+def docker_registry(folder, *, tls=False, password=False, auth=None, client_ca=None):
     """`password` asks for USER and PASSWORD; `auth` is that section of the registry's configuration."""
     folder.mkdir(parents=True, exist_ok=True)
-    port = port or free_port()
+    port = free_port()
     registry = Registry(f"127.0.0.1:{port}", folder / "storage", folder / "server.crt" if tls else None)
     config = {
         "version": "0.1",

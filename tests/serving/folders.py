@@ -1,5 +1,7 @@
 """Tiny ONNX model folders, written by hand: a server starts on one without importing torch."""
 
+import hashlib
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -8,7 +10,7 @@ from onnx import numpy_helper
 from tests.preprocessing.pictures import cat, saved
 from torchcrate.preprocessing.pipeline import prepare
 from torchcrate.preprocessing.recipe import Recipe
-from torchcrate.serving.folder import ModelInfo, TensorSpec, Weights
+from torchcrate.serving.folder import HooksFile, ModelInfo, TensorSpec, Weights
 
 NAME = "tiny_net"
 SHA256 = "ab" * 32
@@ -60,6 +62,24 @@ def is_answer_to(picture, answer):
 def classifier(path, **changes):
     constants = {"table": _WEIGHTS[None], "thousandth": np.float32(0.001)}
     return _write(path, _CLASSIFIER, constants, lambda x: {"logits": logits_of(x)[0]}, **changes)
+
+
+def hooked(path, code):
+    """The classifier, with the postprocess hook in `code`."""
+    file = HooksFile("hooks.py", hashlib.sha256(code.encode()).hexdigest(), ("postprocess",))
+    (classifier(path, hooks=file) / file.name).write_bytes(code.encode())
+    return path
+
+
+def at_width(width, statement):
+    """A hook that runs `statement` for a picture of that width."""
+    return f"""import time
+from torchcrate.preprocessing.errors import PictureError
+def postprocess(answer, outputs, picture):
+    if picture.width == {width}:
+        {statement}
+    return 1
+"""
 
 
 def segmenter(path):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -120,3 +121,14 @@ def started(folder, work, command=IMAGE_COMMAND, wait=True, **variables):
         yield server
     finally:
         server.close()
+
+
+def failure_of(folder, work, **variables):
+    with started(folder, work, wait=False, **variables) as server:
+        assert server.process.wait(PATIENCE) == 1
+        assert not server.events("ready") and "Traceback" not in server.output()
+        return server.wait_for("failed")["reason"]
+
+
+def peak_memory(server):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024

@@ -8,16 +8,17 @@ import psutil
 import pytest
 
 from tests.kubernetes.workloads import workload
+from tests.preprocessing.pictures import plain
 from tests.serving import pressure
 from tests.serving.folders import NAME, info
-from tests.serving.process import PATIENCE, started, until
-from tests.serving.test_limits import MIB, RED, peak_memory
+from tests.serving.process import PATIENCE, peak_memory, started, until
 from torchcrate.builder.kubernetes.resources import resources
-from torchcrate.serving.server.config import Config
+from torchcrate.serving.server.config import MIB, Config
 from torchcrate.serving.server.service import Service
 from torchcrate.serving.tasks import masks
 from torchcrate.serving.tasks.base import Options
 
+RED = plain("red")
 # What only a garbage collection frees is outside the budget.
 CODE = "import gc; gc.disable(); from torchcrate.serving.main import main; main()"
 WITHOUT_GC = [sys.executable, "-c", CODE]

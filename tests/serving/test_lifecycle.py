@@ -10,7 +10,7 @@ import pytest
 from tests.preprocessing.pictures import plain
 from tests.serving import folders
 from tests.serving.folders import NAME, is_answer_to
-from tests.serving.process import PATIENCE, RIGGED, finish, started, until
+from tests.serving.process import PATIENCE, RIGGED, failure_of, finish, started, until
 
 RED = plain("red")
 
@@ -118,13 +118,6 @@ def test_the_drain_ends_at_its_deadline(folder, tmp_path):
         assert [finish(one)[0] for one in (first, second)] == [503, 503]
         uploading.close()
         assert server.events("drain timed out") and "Traceback" not in server.output()
-
-
-def failure_of(folder, work, **variables):
-    with started(folder, work, wait=False, **variables) as server:
-        assert server.process.wait(PATIENCE) == 1
-        assert not server.events("ready") and "Traceback" not in server.output()
-        return server.wait_for("failed")["reason"]
 
 
 @pytest.mark.parametrize("instances", [1, 2])

@@ -1,16 +1,14 @@
 import gzip
-import re
 import select
-from pathlib import Path
 
 import pytest
 
 from tests.preprocessing.pictures import plain, png
 from tests.serving.folders import is_answer_to
-from tests.serving.process import RIGGED, finish, started, until
+from tests.serving.process import RIGGED, finish, peak_memory, started, until
+from torchcrate.serving.server.config import MIB
 
 RED = plain("red")
-MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +22,6 @@ def head(length, *more):
     return "\r\n".join(
         ["POST /predict HTTP/1.1", "Host: x", f"Content-Length: {length}", *more, "", ""]
     ).encode()
-
-
-def peak_memory(server):
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024
 
 
 def batches(server):

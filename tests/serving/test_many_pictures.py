@@ -1,7 +1,6 @@
 """`predict` on folders: the builder's command in process, and the image's as a process."""
 
 import base64
-import hashlib
 import os
 import random
 import subprocess
@@ -16,11 +15,12 @@ from PIL import Image
 
 from tests.preprocessing.pictures import saved
 from tests.serving import folders
+from tests.serving.folders import at_width
 from tests.serving.process import PATIENCE
 from torchcrate.builder.cli.predict import predict_command
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.serving.checks.startup import SelfCheckError
-from torchcrate.serving.folder import HooksFile, ModelFolder
+from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.predict import files
 from torchcrate.serving.predict.job import Job
 from torchcrate.serving.predict.shard import WHOLE, Shard
@@ -223,7 +223,7 @@ def test_a_gpu_image_does_not_fall_back_to_the_cpu(tmp_path):
     assert (lines, done.returncode) == ([], 1) and "No GPU can be used" in done.stderr
 
 
-HOOKS = b"""
+HOOKS = """
 def postprocess(answer, outputs, picture):
     print("chatter")
     return [picture.width, 12 // (picture.width - 5)]
@@ -232,20 +232,9 @@ def postprocess(answer, outputs, picture):
 
 def hooked(tmp_path, code):
     """A model with this postprocess hook, and pictures that are 4, 5 and 6 pixels wide."""
-    hooks = HooksFile(name="hooks.py", sha256=hashlib.sha256(code).hexdigest(), functions=("postprocess",))
-    model = write(folders.classifier(tmp_path / "model", hooks=hooks), {"hooks.py": code})
+    model = folders.hooked(tmp_path / "model", code)
     files = {f"{side}.png": saved(Image.new("RGB", (side, 4))) for side in (4, 5, 6)}
     return model, write(tmp_path / "top", files)
-
-
-def at_width(width, statement):
-    return f"""import time
-from torchcrate.preprocessing.errors import PictureError
-def postprocess(answer, outputs, picture):
-    if picture.width == {width}:
-        {statement}
-    return 1
-""".encode()
 
 
 def test_a_hook_that_refuses_without_a_reason_gives_an_error_line(tmp_path):

@@ -1,6 +1,5 @@
 """How the page draws each kind of answer, in a real browser."""
 
-import hashlib
 import io
 import itertools
 import json
@@ -15,7 +14,6 @@ from tests.serving import folders
 from tests.serving.browser import PHONE, WHITE, choose, colour_at, drop
 from tests.serving.process import started
 from torchcrate.preprocessing.pipeline import prepare
-from torchcrate.serving.folder import HooksFile
 
 pytestmark = pytest.mark.slow
 
@@ -45,10 +43,7 @@ def postprocess(answer, outputs, picture):
 @pytest.fixture(scope="module")
 def hooked(tmp_path_factory):
     work = tmp_path_factory.mktemp("hooked")
-    hooks = HooksFile("hooks.py", hashlib.sha256(HOOKS.encode()).hexdigest(), ("postprocess",))
-    folder = folders.classifier(work / "model", hooks=hooks)
-    (folder / "hooks.py").write_text(HOOKS)
-    with started(folder, work) as running:
+    with started(folders.hooked(work / "model", HOOKS), work) as running:
         yield running
 
 

@@ -1,7 +1,6 @@
 """Answers that are pictures, vectors or independent scores, on every route."""
 
 import base64
-import hashlib
 import io
 import json
 
@@ -13,14 +12,13 @@ from tests.preprocessing.pictures import plain
 from tests.serving import folders
 from tests.serving.folders import LABELS, NAME
 from tests.serving.process import started, until
-from torchcrate.serving.folder import HooksFile
 from torchcrate.serving.server.http.options import prefers_png
 
 RED = plain("red")
 TEXT = base64.b64encode(RED).decode()
 RED_LOGITS = folders.logits_of(np.float32([1, -1, -1]).repeat(32 * 32))[0]
 PNG = {"Accept": "image/png"}
-HOOKS = b"""
+HOOKS = """
 def postprocess(answer, outputs, picture):
     return picture.reduce(2) if picture.width == 40 else ["wide", picture.width]
 """
@@ -103,9 +101,7 @@ def test_a_grey_model(tmp_path):
 
 
 def test_a_hooks_picture_and_its_other_results(tmp_path):
-    hooks = HooksFile("hooks.py", hashlib.sha256(HOOKS).hexdigest(), ("postprocess",))
-    folder = folders.classifier(tmp_path / "model", hooks=hooks)
-    (folder / hooks.name).write_bytes(HOOKS)
+    folder = folders.hooked(tmp_path / "model", HOOKS)
     wide = base64.b64encode(plain("red", (90, 30))).decode()
     with started(folder, tmp_path) as server:
         post = server.http.post

@@ -16,11 +16,9 @@ from PIL import Image
 
 from tests.preprocessing.pictures import plain, saved
 from tests.serving import folders, pressure
-from tests.serving.folders import NAME, is_answer_to
+from tests.serving.folders import NAME, at_width, is_answer_to
 from tests.serving.grpc_client import answers, connected, pictures
-from tests.serving.process import PATIENCE, RIGGED, finish, started, until
-from tests.serving.test_lifecycle import failure_of
-from tests.serving.test_many_pictures import at_width, hooked
+from tests.serving.process import PATIENCE, RIGGED, failure_of, finish, started, until
 from torchcrate.serving.folder import ModelFolder
 from torchcrate.serving.server.config import MIB, Config
 from torchcrate.serving.server.http.uvicorn_server import HttpServer
@@ -225,7 +223,7 @@ def test_a_frozen_worker_is_replaced_and_a_frozen_model_fails_the_probes(folder,
 
 @pytest.mark.slow
 def test_a_hook_that_hangs_fails_what_waits_for_its_memory_in_another_worker(tmp_path):
-    model, _ = hooked(tmp_path, at_width(1000, "open('hangs', 'w'), time.sleep(600)"))
+    model = folders.hooked(tmp_path / "model", at_width(1000, "open('hangs', 'w'), time.sleep(600)"))
     large = saved(Image.new("RGB", (1000, 1000)))  # takes 20 MB to decode
     with started(model, tmp_path, workers=2, inference_timeout=3, decode_memory_mb=30) as server:
         one, other = workers_of(server)

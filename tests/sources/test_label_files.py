@@ -38,8 +38,8 @@ def file(tmp_path):
     return file
 
 
-def coco(ids, names=NAMES):
-    categories = [{"supercategory": "animal", "id": i, "name": n} for i, n in zip(ids, names, strict=True)]
+def coco(ids):
+    categories = [{"supercategory": "animal", "id": i, "name": n} for i, n in zip(ids, NAMES, strict=True)]
     return json.dumps({"images": [{"id": 7}], "annotations": [], "categories": categories})
 
 
