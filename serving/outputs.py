@@ -1,4 +1,4 @@
-"""Names for the tensors in a model's raw output, and their split into one row a picture."""
+"""Names for the tensors in a model's raw output, and their split into one row per picture."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass

@@ -52,7 +52,7 @@ def draft(found: Files, settings: ModelSettings) -> Draft:
     if recipe.short_side:
         padding.check_backbone(model, found.title)
     if recipe.fit == "pad" and architecture in architectures.MASKED_DETECTORS:
-        padding.check_mean(overridden(recipe, settings), found.title)
+        padding.check_mean(overridden(recipe, settings))
     has_classes = tasks.named(task).has_classes
     labels = _labels(model.config, found.title) if has_classes else None
     judge = kind(processor, model, recipe)

@@ -65,7 +65,7 @@ def check_backbone(model: Any, title: str) -> None:
         )
 
 
-def check_mean(recipe: Recipe, title: str) -> None:
+def check_mean(recipe: Recipe) -> None:
     levels = np.array(recipe.mean) * 255 / recipe.pixel_scale
     if recipe.pad_color is None and np.allclose(levels, levels.round(), rtol=0, atol=1e-3):
         raise InputError(
