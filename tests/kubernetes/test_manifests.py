@@ -9,35 +9,24 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.kubernetes.workloads import AMBIGUOUS, EVERY_OPTION, IMAGE, workload
+from tests.kubernetes.workloads import (
+    AMBIGUOUS,
+    EVERY_OPTION,
+    IMAGE,
+    container,
+    mebibytes,
+    pod,
+    rendered,
+    text,
+    workload,
+)
 from tests.support import REPOSITORY
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.kubernetes import manifests
 from torchcrate.builder.kubernetes.names import REVISION_LABEL, object_name
 from torchcrate.builder.kubernetes.workload import warn_of_surprises
 from torchcrate.builder.kubernetes.yaml_text import to_yaml
 from torchcrate.builder.sources.from_torchvision import zoo
 from torchcrate.serving.server.metrics import Metrics
-
-
-def text(**settings):
-    return to_yaml(manifests.objects(workload(**settings)))
-
-
-def rendered(**settings):
-    return {item["kind"]: item for item in yaml.safe_load_all(text(**settings))}
-
-
-def pod(**settings):
-    return rendered(**settings)["Deployment"]["spec"]["template"]["spec"]
-
-
-def container(**settings):
-    return pod(**settings)["containers"][0]
-
-
-def mebibytes(quantity):
-    return int(quantity.removesuffix("Mi"))
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@ import logging
 
 import pytest
 
-from tests.kubernetes.test_manifests import container, mebibytes, rendered
-from tests.kubernetes.test_settings import read
+from tests.kubernetes.workloads import container, mebibytes, read, rendered
 from torchcrate.builder.errors import InputError
 from torchcrate.serving.server.config import Config
 from torchcrate.serving.server.memory import WORKER_BYTES

@@ -1,11 +1,7 @@
 import pytest
 
+from tests.kubernetes.workloads import read
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.settings.resolve import resolve
-
-
-def read(flags=None, environment=None, file=None):
-    return resolve(["deploy"], flags or {}, environment or {}, file)[0].deploy
 
 
 @pytest.mark.parametrize(

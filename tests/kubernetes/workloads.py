@@ -1,11 +1,16 @@
-"""Workloads made without a model, for the tests that need none."""
+"""Workloads, their settings and their manifests, for the tests that need no model."""
 
 from dataclasses import replace
 
+import yaml
+
 from torchcrate.builder.image.metadata import ModelFacts
+from torchcrate.builder.kubernetes import manifests
 from torchcrate.builder.kubernetes.workload import Workload
+from torchcrate.builder.kubernetes.yaml_text import to_yaml
 from torchcrate.builder.reference import Reference
 from torchcrate.builder.settings.deploy import DeploySettings
+from torchcrate.builder.settings.resolve import resolve
 from torchcrate.preprocessing.recipe import Recipe
 from torchcrate.serving.folder import Weights
 
@@ -52,3 +57,27 @@ AMBIGUOUS = [
 
 def workload(facts=None, name="resnet50", image=IMAGE, **settings):
     return Workload(name, image, replace(RESNET50, **facts or {}), DeploySettings(**settings))
+
+
+def text(**settings):
+    return to_yaml(manifests.objects(workload(**settings)))
+
+
+def rendered(**settings):
+    return {item["kind"]: item for item in yaml.safe_load_all(text(**settings))}
+
+
+def pod(**settings):
+    return rendered(**settings)["Deployment"]["spec"]["template"]["spec"]
+
+
+def container(**settings):
+    return pod(**settings)["containers"][0]
+
+
+def mebibytes(quantity):
+    return int(quantity.removesuffix("Mi"))
+
+
+def read(flags=None, environment=None, file=None):
+    return resolve(["deploy"], flags or {}, environment or {}, file)[0].deploy
