@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from torchcrate.builder.errors import InputError, StepError, TorchcrateError
 from torchcrate.builder.export import out_dir
 from torchcrate.builder.export.types import Export
+from torchcrate.builder.image.smoke import require_passed
 from torchcrate.builder.image.types import Image
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.settings.resolve import from_keywords
@@ -84,8 +85,7 @@ def smoke(image: str, **settings: Any) -> dict[str, Any]:
     if resolved.check.on_cluster:
         return dict(check_on_cluster(resolved, image)["on_cluster"])
     _, verdict = check_image(image, resolved.image.require_gpu)
-    if not verdict.passed:
-        raise StepError(f"The smoke test failed: {verdict.reason}", "Do not ship this image; build it again.")
+    require_passed(verdict)
     return asdict(verdict)
 
 

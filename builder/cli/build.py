@@ -8,7 +8,7 @@ import click
 from torchcrate.builder.cli import console, on_cluster, summary
 from torchcrate.builder.cli.matrix import for_each
 from torchcrate.builder.cli.options import EXPORT, IMAGE, command, single
-from torchcrate.builder.errors import StepError
+from torchcrate.builder.image.smoke import require_passed
 from torchcrate.builder.settings import Settings
 from torchcrate.builder.workflows import report
 from torchcrate.builder.workflows.export import publish_export
@@ -79,8 +79,7 @@ def smoke_command(variants: list[Settings], image: str | None, as_json: bool) ->
         "smoke": asdict(verdict),
     }
     console.result(f"passed on {verdict.device}" if verdict.passed else "failed", details, as_json)
-    if not verdict.passed:
-        raise StepError(f"The smoke test failed: {verdict.reason}", "Do not ship this image; build it again.")
+    require_passed(verdict)
 
 
 def _smoke_on_cluster(variants: list[Settings], image: str | None, as_json: bool) -> None:

@@ -70,3 +70,9 @@ def require_gpu(result: SmokeResult) -> SmokeResult:
     return replace(
         result, passed=False, reason=f"REQUIRE_GPU is set, and no GPU was exercised: {why}. {_GPU_REMEDY}"
     )
+
+
+def require_passed(result: SmokeResult) -> None:
+    """For an image that exists already."""
+    if not result.passed:
+        raise StepError(f"The smoke test failed: {result.reason}", "Do not ship this image; build it again.")

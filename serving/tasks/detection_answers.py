@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torchcrate.serving.folder import ModelInfo
 from torchcrate.serving.tasks import agreement, masks
 from torchcrate.serving.tasks.base import Answer, Change, Options
+from torchcrate.serving.tasks.detection_matching import overlaps
 
 _Item = dict[str, Any]
 _PIXELS, _SHARE_OF_SIDE = 2, 0.004  # a box's side may be off by the larger of these
@@ -46,7 +47,7 @@ def change(new: Answer, old: Answer, info: ModelInfo) -> Change:
     for own, other in ((old, new), (new, old)):
         boxes, scores, indices = _columns(_visible(other))
         for item in _visible(own):
-            kept = (scores * _overlaps(boxes, item["box"]) * (indices == item["index"])).max(initial=0)
+            kept = (scores * overlaps(boxes, item["box"]) * (indices == item["index"])).max(initial=0)
             most = max(most, item["score"] - float(kept))
     return Change(most, _clear_difference(new, old, info))
 
@@ -71,13 +72,6 @@ def _limits(answer: Answer, info: ModelInfo) -> tuple[float, float]:
     """By how much a score, and a box's side, may be off."""
     slack = agreement.slack(info)
     return agreement.SCORE_TOLERANCE * slack, max(_PIXELS, _SHARE_OF_SIDE * max(answer["size"])) * slack
-
-
-def _overlaps(boxes: NDArray[Any], box: NDArray[Any]) -> NDArray[Any]:
-    """Intersection over union."""
-    shared = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0).prod(axis=1)
-    union = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
-    return np.asarray(shared / union)
 
 
 def _visible(answer: Answer) -> list[_Item]:
@@ -128,7 +122,7 @@ def _paired(
 def _may_be_tied(item: _Item, other: list[_Item], margin: float) -> bool:
     """Whether it is faint, or `other` has a rival that may have suppressed it."""
     boxes, scores, indices = _columns(other)
-    overlapping = _overlaps(boxes, item["box"]) >= _RIVAL_OVERLAP
+    overlapping = overlaps(boxes, item["box"]) >= _RIVAL_OVERLAP
     rivals = (indices == item["index"]) & (scores >= item["score"] - margin) & overlapping
     return bool(item["score"] < _SURE_SCORE or rivals.any())
 

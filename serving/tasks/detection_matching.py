@@ -86,10 +86,15 @@ class _Side:
 
     def overlaps(self, box: NDArray[Any], label: Any) -> NDArray[Any]:
         """Each box's intersection over union with `box`, or 0 if it has another label."""
-        starts, ends = self.boxes[:, :2], self.boxes[:, 2:]
-        shared = (np.minimum(ends, box[2:]) - np.maximum(starts, box[:2])).clip(0).prod(axis=1)
-        union = (ends - starts).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
-        return np.where(self.labels == label, shared / np.maximum(union, 1e-9), 0)
+        return np.where(self.labels == label, overlaps(self.boxes, box), 0)
+
+
+def overlaps(boxes: NDArray[Any], box: NDArray[Any]) -> NDArray[Any]:
+    """Intersection over union."""
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    shared = (np.minimum(ends, box[2:]) - np.maximum(starts, box[:2])).clip(0).prod(axis=1)
+    union = (ends - starts).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
+    return np.asarray(shared / np.maximum(union, 1e-9))
 
 
 def _explained_by_rounding(one: _Side, two: _Side, tolerance: float) -> bool:
