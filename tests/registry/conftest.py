@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from tests.registry.images import small_image
 from tests.registry.proxy import Proxy, TokenService
 from tests.registry.servers import docker_registry
 from torchcrate.builder.registry import failures
@@ -53,6 +54,11 @@ def token_proxy(_token_servers):
 def team():
     """A path in the shared registries that no other test uses."""
     return f"team-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def image(proxy, team, tmp_path):
+    return small_image(tmp_path, f"{proxy.host}/{team}/net")
 
 
 @pytest.fixture

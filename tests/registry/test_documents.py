@@ -25,11 +25,6 @@ from torchcrate.builder.settings.push import PushSettings
 pytestmark = pytest.mark.usefixtures("home")
 
 
-@pytest.fixture
-def image(proxy, team, tmp_path):
-    return small_image(tmp_path, f"{proxy.host}/{team}/net")
-
-
 def fallback_index(pushed, *options):
     name = f"{pushed.reference.name}:{pushed.reference.digest.replace(':', '-')}"
     return json.loads(raw_manifest(name, *options))["manifests"]

@@ -29,11 +29,6 @@ STAGES = {
 }
 
 
-@pytest.fixture
-def image(proxy, team, tmp_path):
-    return small_image(tmp_path, f"{proxy.host}/{team}/net")
-
-
 class Pauses(list):
     """In place of the event that retries wait on."""
 

@@ -18,11 +18,6 @@ pytestmark = pytest.mark.usefixtures("home")
 
 
 @pytest.fixture
-def image(proxy, team, tmp_path):
-    return small_image(tmp_path, f"{proxy.host}/{team}/net")
-
-
-@pytest.fixture
 def begun(image):
     with client.connect(image.reference, PushSettings(), writing=True) as repository:
 

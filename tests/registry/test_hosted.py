@@ -27,11 +27,6 @@ REJECTED = refusal(
 
 
 @pytest.fixture
-def image(proxy, team, tmp_path):
-    return small_image(tmp_path, f"{proxy.host}/{team}/net")
-
-
-@pytest.fixture
 def artifactory(proxy):
     """403 for what is missing. google/go-containerregistry#1691 reports it of tags; here it holds for all."""
 
