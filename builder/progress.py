@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock
 
-from torchcrate.builder.parallel import in_parallel as in_parallel
+from torchcrate.builder.parallel import in_parallel as in_parallel  # 0.1.0 had it here
 
 log = logging.getLogger("torchcrate")
 note = log.info

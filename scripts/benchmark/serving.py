@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from torchcrate.builder import progress
+from torchcrate.builder import parallel, progress
 from torchcrate.builder.measure.timing import in_turn
 from torchcrate.serving import cpus
 from torchcrate.serving.folder import ModelFolder
@@ -47,7 +47,7 @@ def run(options: Namespace, results: Results) -> None:
         "start": [(model, 1) for model in models.values()],
     }
     wanted = dict.fromkeys(need for group in options.only for need in needs[group])
-    progress.in_parallel([partial(model, size) for model, size in wanted], 2)
+    parallel.in_parallel([partial(model, size) for model, size in wanted], 2)
     if "model" in options.only:
         _with_the_model(options, results, peers, models)
     if "overhead" in options.only:
