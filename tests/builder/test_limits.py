@@ -6,12 +6,13 @@ import sys
 import pytest
 import torch
 
+from tests.sources.support import read_labels
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export.accuracy.names import folder_indices
 from torchcrate.builder.image.lockfile import Lock
 from torchcrate.builder.settings.resolve import GROUPS, from_keywords, resolve
 from torchcrate.builder.sources.checkpoint.read import read_checkpoint
-from torchcrate.builder.sources.labels import labels_from, read_labels
+from torchcrate.builder.sources.labels import labels_from
 
 
 @pytest.fixture

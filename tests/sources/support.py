@@ -8,6 +8,7 @@ from tests.support import CAT, REPOSITORY
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.settings.model import ModelSettings
 from torchcrate.builder.sources import identify
+from torchcrate.builder.sources.labels.order import Classes, names_for
 from torchcrate.builder.sources.loading import load
 from torchcrate.preprocessing.pipeline import prepare
 
@@ -41,3 +42,8 @@ def cat_for(model):
 
 def assert_same_weights(module, state):
     torch.testing.assert_close(dict(module.state_dict()), dict(state), rtol=0, atol=0)
+
+
+def read_labels(path):
+    """As an export reads LABELS for a model of which nothing is known."""
+    return names_for(path, Classes(None), [])

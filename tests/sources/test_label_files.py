@@ -6,8 +6,7 @@ import random
 import pytest
 from torchvision.models import ResNet50_Weights
 
-from tests.sources.support import refusal
-from torchcrate.builder.sources.labels import read_labels
+from tests.sources.support import read_labels, refusal
 from torchcrate.builder.sources.labels.imagenet import synset_classes, synsets
 from torchcrate.builder.sources.labels.order import Classes, names_for
 

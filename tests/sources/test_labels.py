@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.sources.support import refusal
+from tests.sources.support import read_labels, refusal
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.sources.labels import read_labels
 
 NAMES = ("cat", "Möwe", "sea lion")
 
@@ -100,7 +99,7 @@ def test_names_that_look_like_something_else(read, suffix, text, names):
         ("csv", "0,,70\n1,,90\n", "missing or empty"),
         ("csv", "id,count\n0,70\n1,90\n", "missing or empty"),
         ("csv", "id,name,count\n0,,70\n1,,90\n", "class 0 has no name"),
-        ("csv", "1,cat\n2,dog\n", "no class has the index 0"),
+        ("csv", "1,cat\n2,dog\n", "ids run from 1 to 2"),
         ("csv", "0,cat\n0,dog\n", "both have the index 0"),
         ("csv", "0,cat\n1,\n2,dog\n", "class 1 has no name"),
         ("csv", "0,cat\n1,dog\nx,eel\n", "not a whole number"),

@@ -28,14 +28,6 @@ def read_label_file(path: Path) -> Labels:
         raise InputError(f"LABELS={path}: {error}.", _FORMS) from None
 
 
-def read_labels(path: Path) -> tuple[str, ...]:
-    """The names in the order of the outputs, from a file that leaves no doubt about it."""
-    try:
-        return read_label_file(path).in_order()
-    except Unreadable as error:
-        raise InputError(f"LABELS={path}: {error}.", _FORMS) from None
-
-
 def labels_from(value: Any) -> tuple[str, ...]:
     """From a list, or a map in either direction. Raises ValueError."""
     return from_value(value).in_order()
