@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock
 
-from torchcrate.builder.parallel import in_parallel as in_parallel  # 0.1.0 had it here
+# Release 0.1.0 had these here.
+from torchcrate.builder.parallel import in_parallel as in_parallel
+from torchcrate.builder.parallel import stop_if_cancelled as stop_if_cancelled  # 0.1.0 had it here
 
 log = logging.getLogger("torchcrate")
 note = log.info
