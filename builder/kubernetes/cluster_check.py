@@ -62,7 +62,7 @@ def check_access(cluster: Cluster) -> None:
 
 
 def run(cluster: Cluster, workload: Workload) -> CheckResult:
-    """Raises StepError unless the server turned ready, and on a GPU if its pod asked for one."""
+    """Raises StepError unless the pod started and its server turned ready, on a GPU if it asked for one."""
     objects = manifests.objects(workload)
     deadline = workload.settings.rollout_deadline
     job = check_job(pod_of(objects[0]), workload.name, secrets.token_hex(4), deadline)
@@ -152,10 +152,31 @@ def _ending(pod: Object) -> Object:
 
 def _look(cluster: Cluster, name: str) -> rollout.View:
     pods = _pods(cluster, name)[:1]
-    done = bool(pods) and _ending(pods[0]).get("exitCode") == 0
-    trouble = None if done else _pod_trouble(pods[0]) if pods else _job_trouble(cluster, name)
+    done, trouble = judge(pods[0]) if pods else (False, _job_trouble(cluster, name))
     remark = "" if pods else "The Job has no pod: a quota, a policy or a queue may hold it back."
     return rollout.View(done, ready=0, new_pods=pods, any_stopping=False, trouble=trouble, remark=remark)
+
+
+def judge(pod: Object) -> tuple[bool, Diagnosis | None]:
+    """Whether the pod has passed, and else what is wrong with it so far."""
+    if (server := _ending(pod)).get("exitCode") != 0:
+        return False, _pod_trouble(pod)
+    # The Deployment's pod would never turn ready without its sidecars.
+    down = [item for item in pod["status"]["containerStatuses"] if _is_down(item, server)]
+    if not down:
+        return True, None
+    return False, _pod_trouble(pod | {"status": {"containerStatuses": down}})
+
+
+def _is_down(container: Object, server: Object) -> bool:
+    """It has not started, or failed before the server ended. A later failure may follow from that end."""
+    state = container.get("state", {})
+    ended = state.get("terminated", {})
+    return "waiting" in state or bool(ended.get("exitCode") and _end_time(ended) < _end_time(server))
+
+
+def _end_time(ended: Object) -> str:
+    return ended.get("finishedAt") or ""
 
 
 def _pod_trouble(pod: Object) -> Diagnosis | None:

@@ -170,7 +170,8 @@ def _waiting(waiting: Object) -> Diagnosis | None:
         return Diagnosis(
             "the pod's configuration is incomplete",
             said,
-            "TOKEN_SECRET=NAME[:KEY] must name a Secret in this namespace, and its key if not `token`.",
+            "TOKEN_SECRET=NAME[:KEY] must name a Secret in this namespace, and its key if not `token`. "
+            "Any Secret or ConfigMap that KUBE_PATCH refers to must be there too.",
             patience=10,
         )
     if reason.endswith("Error") or reason.startswith(("Err", "Invalid")):

@@ -105,6 +105,35 @@ def test_a_sidecar_that_is_stopped_after_the_server_is_not_blamed():
     assert diagnosis.of_pod(pod).cause == "the pod failed its self-check"
 
 
+@pytest.mark.parametrize(
+    ("state", "passed", "cause"),
+    [
+        ({"running": {}}, True, None),
+        ({"terminated": {"exitCode": 0, "finishedAt": "2026-01-01T00:00:01Z"}}, True, None),
+        ({"terminated": {"exitCode": 1, "finishedAt": "2026-01-01T00:00:05Z"}}, True, None),
+        (
+            {"terminated": {"exitCode": 1, "finishedAt": "2026-01-01T00:00:04Z"}},
+            False,
+            "the pod's container proxy exited with status 1",
+        ),
+        ({"waiting": {"reason": "ContainerCreating"}}, False, None),
+        ({"waiting": {"reason": "ImagePullBackOff"}}, False, "the node cannot pull the image"),
+        (
+            {"waiting": {"reason": "CreateContainerConfigError"}},
+            False,
+            "the pod's configuration is incomplete",
+        ),
+    ],
+)
+def test_a_server_that_passed_does_not_make_up_for_a_sidecar_that_is_down(state, passed, cause):
+    pod = ended("{}")
+    statuses = pod["status"]["containerStatuses"]
+    statuses[0]["state"]["terminated"]["finishedAt"] = "2026-01-01T00:00:05Z"
+    statuses.append({"name": "proxy", "state": state})
+    done, trouble = cluster_check.judge(pod)
+    assert (done, trouble and trouble.cause) == (passed, cause)
+
+
 def test_a_failed_init_container_is_named():
     pod = ended("no route to the vault", 3)
     pod["status"] = {"initContainerStatuses": [pod["status"]["containerStatuses"][0] | {"name": "fetch"}]}
