@@ -6,6 +6,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 source scripts/cluster/tools.sh
+PATH=$PWD/.venv/tools/bin:$PATH
 pytest=(.venv/bin/python -m pytest -m cluster "$@")
 
 if [[ -n ${TEST_CONTEXT:-}${TEST_REGISTRY:-} ]]; then

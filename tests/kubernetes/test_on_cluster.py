@@ -1,6 +1,7 @@
 """ON_CLUSTER, and the look at the nodes' GPUs, on a real node with a small image."""
 
 import json
+import shutil
 import signal
 import subprocess
 
@@ -91,6 +92,32 @@ def test_the_tag_moves_only_after_the_job_has_passed(namespace, registry, for_gp
     published = json.loads(torchcrate("inspect", told["reference"], "--remote", "--json").stdout)
     assert {"passed": True, "gpu_exercised": False}.items() <= published["verification"]["on_cluster"].items()
     assert namespace.name not in json.dumps(published["verification"])
+
+
+@pytest.mark.skipif(not shutil.which("cosign"), reason="cosign is not installed")
+def test_deploy_signs_and_neither_tags_nor_rolls_out_before_a_pass(namespace, registry, monkeypatch):
+    monkeypatch.chdir(namespace.folder)
+    monkeypatch.setenv("COSIGN_PASSWORD", "key password")
+    subprocess.run(["cosign", "generate-key-pair"], check=True, capture_output=True)
+    prefix = f"{registry}/{namespace.name}"
+    name, flags = f"{prefix}/tiny", iter(images.TINY)
+    settings = {flag[2:].replace("-", "_"): value for flag, value in zip(flags, flags, strict=True)}
+    settings |= {"registry": prefix, "kube_context": namespace.context, "namespace": namespace.name}
+    settings |= {"on_cluster": True, "cosign_key": "cosign.key"}
+    try:
+        with pytest.raises(api.StepError, match="ran out of memory"):
+            api.deploy(**settings, memory="24Mi")
+        assert (tags(name), namespace.objects(), checks(namespace)) == ({}, [], [])
+        deployed = api.deploy(**settings)
+    finally:
+        connect().client.images.remove(f"{name}:cluster-test", noprune=True)
+    [pod] = namespace.pods("tiny")
+    assert pod["spec"]["containers"][0]["image"] == f"{name}@{tags(name)['cluster-test']}"
+    # The report of the check is attached after the signature, and must not displace it.
+    verify = ["cosign", "verify", "--key=cosign.pub", "--insecure-ignore-tlog", f"{name}:cluster-test"]
+    assert len(json.loads(subprocess.run(verify, check=True, stdout=subprocess.PIPE).stdout)) == 1
+    published = json.loads(torchcrate("inspect", deployed["reference"], "--remote", "--json").stdout)
+    assert published["verification"]["on_cluster"]["passed"]
 
 
 def test_a_patched_pod_is_checked_and_the_check_leaves_the_running_one_alone(namespace, tiny):
