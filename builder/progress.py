@@ -9,7 +9,7 @@ from threading import Lock
 
 # Release 0.1.0 had these here.
 from torchcrate.builder.parallel import in_parallel as in_parallel
-from torchcrate.builder.parallel import stop_if_cancelled as stop_if_cancelled  # 0.1.0 had it here
+from torchcrate.builder.parallel import stop_if_cancelled as stop_if_cancelled
 
 log = logging.getLogger("torchcrate")
 note = log.info
