@@ -25,7 +25,7 @@ def smoke_test(path: Path) -> dict[str, Any]:
         folder = ModelFolder.open(path)
         threads = config.threads_per_instance(config.threads or cpus.available())
         model = runtimes.load(folder, "auto", threads)
-        report.update(device=model.device, device_name=model.device_name)
+        report.update(device=model.device, device_name=model.device_name, speed_ups="")
         if folder.info.device == "gpu":
             runtime = runtimes.for_format(folder.info.format, folder.info.runtime)
             report["libraries"] = check_cuda_libraries(runtime)
