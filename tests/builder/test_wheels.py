@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+import time
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +11,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support import free_port
+from torchcrate.builder import parallel
 from torchcrate.builder.errors import InputError, StepError
 from torchcrate.builder.image.wheels import cuda, resolution, unpack
 from torchcrate.builder.image.wheels.indexes import Indexes, Interpreter
@@ -130,6 +132,18 @@ def test_a_cut_download_or_damaged_wheel_is_never_used(index):
     index.add("small", "1", files={"small.py": b"changed"})
     with pytest.raises(StepError, match="was expected"):
         resolution.fetch([wheel], needs)
+
+
+@pytest.mark.slow
+def test_threads_that_wait_for_one_download_do_not_blame_another_run(index, monkeypatch, caplog):
+    index.add("small", "1")
+    [wheel] = resolution.resolve(needs := index.needs("small"))
+    resolution.path_of(wheel).unlink()
+    offers = resolution.offers
+    monkeypatch.setattr(resolution, "offers", lambda *a, **k: time.sleep(2.5) or offers(*a, **k))
+    with caplog.at_level("INFO", "torchcrate"):
+        parallel.in_parallel([partial(resolution.fetch, [wheel], needs)] * 2)
+    assert caplog.messages.count("Downloading 1 wheels...") == 1 and "another" not in caplog.text
 
 
 def test_unpacking_keeps_libraries_and_drops_what_only_compiles(tmp_path):

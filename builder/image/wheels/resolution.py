@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from threading import Lock
 
 from packaging.utils import canonicalize_name
 
@@ -25,6 +26,8 @@ OPTIONAL = ("triton", "setuptools", "sympy", "networkx", "jinja2", "fsspec")
 _CUDA_DOWNLOAD_BYTES = 1_500_000_000
 _TORCH_DOWNLOAD_BYTES = 3_200_000_000
 _PARALLEL_DOWNLOADS = 4
+# Each layer's thread fetches. Waiting at the cache's lock, it would say that another run holds it.
+_fetching = Lock()
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,8 @@ def held(found: Sequence[Offer], needs: Needs) -> tuple[Wheel, ...]:
 
 def fetch(wheels: Iterable[Wheel], needs: Needs) -> None:
     """Have exactly these files here."""
-    with cache.locked("wheels"):
+    with _fetching, cache.locked("wheels"):
+        parallel.stop_if_cancelled()
         if not (missing := [wheel for wheel in wheels if not _is_here(wheel)]):
             return
         exact = [f"{wheel.name}==={wheel.version}" for wheel in missing]
