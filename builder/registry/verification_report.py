@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from torchcrate import __version__
+from torchcrate.builder.export import quantise
 from torchcrate.builder.image.types import Image
 
 MEDIA_TYPE = "application/vnd.torchcrate.verification.v1+json"
@@ -22,11 +23,12 @@ _CLUSTER_FIELDS = (
     "error",
 )
 _ACCURACY_FIELDS = ("metric", "accuracy", "correct", "total", "minimum")
+_INT8_FIELDS = ("runtime", "agreement", "minimum", "agreeing", "held_out", "layers", "left_in_fp32")
 
 
 def report(image: Image, digest: str, on_cluster: dict[str, Any] | None = None) -> dict[str, Any]:
     info, checks = image.export.folder.info, image.export.report
-    accuracy = checks.get("accuracy")
+    accuracy, int8 = checks.get("accuracy"), checks.get(quantise.PRECISION)
     fields = (*_ACCURACY_FIELDS, *(["postprocess"] if accuracy and "postprocess" in accuracy else []))
     return {
         "torchcrate": __version__,
@@ -37,6 +39,8 @@ def report(image: Image, digest: str, on_cluster: dict[str, Any] | None = None) 
         "provenance": info.provenance,
         "library": info.library,
         "export": {name: checks.get(name) for name in _EXPORT_FIELDS},
+        # Beside this, `export` and `library` are about the fp32 file, which the image does not hold.
+        **({quantise.PRECISION: {name: int8[name] for name in _INT8_FIELDS}} if int8 else {}),
         "accuracy": {name: accuracy.get(name) for name in fields} if accuracy else None,
         "smoke": asdict(image.smoke),
         **({"on_cluster": {name: on_cluster[name] for name in _CLUSTER_FIELDS}} if on_cluster else {}),

@@ -144,6 +144,14 @@ def test_inspect_reads_no_layer(image, proxy):
     assert inspection.find_digest(image.reference, PushSettings()) == pushed.reference.digest
 
 
+def test_the_report_of_an_int8_image_holds_its_gate_and_no_timing(image):
+    gate = {"runtime": "OpenVINO", "agreement": 0.98, "minimum": 0.95, "agreeing": 49, "held_out": 50}
+    gate |= {"layers": 21, "left_in_fp32": ["conv1"]}
+    report = image.export.report | {"int8": gate | {"images_per_second": {"fp32": 10, "int8": 20}}}
+    send(replace(image, export=replace(image.export, report=report)))
+    assert remote(image.reference).verification["int8"] == gate
+
+
 def test_labels_come_through_an_index_and_without_an_engine(image, tmp_path, monkeypatch):
     pushed = send(image)
     with client.connect(image.reference, PushSettings(), writing=True) as repository:
