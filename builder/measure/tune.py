@@ -76,7 +76,7 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     # The plainest export. If this fails, the fault is the model's, and no sweep would help.
     first = min(space.formats or axes.formats_of(space.runtimes), key=axes.FORMATS.index)
     plainest = (first, axes.runtimes_of(first, space.runtimes)[0], "fp32")
-    plain = ungated_export(variant(*plainest))
+    plain = _export(variant(*plainest))
     on_gpu = plain.report["device"] == "cuda"
     if plain.folder.info.device == "gpu" and not on_gpu:
         progress.warn("No GPU can be used here. This tunes for the CPU, and says nothing about a GPU.")
@@ -93,7 +93,7 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
         format, runtime, precision = kind
         wanted = [Trial(format, precision, size, runtime=runtime) for size in sizes]
         try:
-            folder = (plain if kind == plainest else ungated_export(variant(*kind))).folder
+            folder = (plain if kind == plainest else _export(variant(*kind))).folder
         except TorchcrateError as error:
             trials += [replace(trial, dropped=_reason(error)) for trial in wanted]
         else:
@@ -108,6 +108,8 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
     if winner is None:
         return tuning
     best, exported = winner
+    if int8 := exported.report.get(quantise.PRECISION):
+        progress.note("In int8, %s.", quantise.describe_agreement(int8))
     built = variant(best.format, best.runtime, best.precision, best.batch_size)
     changes = axes.to_type(settings, built, "batch_size", "precision", "format")
     return replace(
@@ -118,6 +120,13 @@ def tune(settings: Settings, space: Space, limit_ms: float, repeats: int | None 
         artifact=str(out_dir.artifact_path(settings.output.out_dir, exported)),
         method=exported.folder.info.method,
     )
+
+
+def _export(settings: Settings) -> Export:
+    """Only int8 trials are given CALIBRATE, or the others would report it as unused."""
+    if settings.model.precision != quantise.PRECISION:
+        settings = replace(settings, model=quantise.unquantised(settings.model))
+    return ungated_export(settings)
 
 
 def _kinds(space: Space, on_gpu: bool, calibrated: bool) -> Iterator[tuple[str, str | None, str]]:

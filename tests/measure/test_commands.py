@@ -123,7 +123,8 @@ def test_tune_tries_each_runtime_and_names_the_winners(in_process):
     assert Path(found["artifact"]).parent.name.endswith("_openvino") == (winner == "openvino")
 
 
-def test_with_pictures_to_calibrate_on_int8_is_measured_too(in_process, tmp_path):
+def test_with_pictures_to_calibrate_on_int8_is_measured_too(in_process, tmp_path, caplog):
+    caplog.set_level("INFO", "torchcrate")
     words = [f"--calibrate={colours.pictures(tmp_path / 'photos')}", "--runtime=openvino", "--json"]
     model = f"{colours.__file__}:model"
     timed = json.loads(invoke(bench_command, *words, "--precision=int8", model=model).stdout)
@@ -132,6 +133,9 @@ def test_with_pictures_to_calibrate_on_int8_is_measured_too(in_process, tmp_path
     assert {"PRECISION=int8", "RUNTIME=openvino", "DEVICE=cpu"} <= set(shlex.split(timed["command"]))
     tuned = json.loads(invoke(tune_command, *words, "--batch-size=1", model=model).stdout)
     assert [trial["precision"] for trial in tuned["trials"] if trial["timing"]] == ["fp32", "int8"]
+    sweep = caplog.text.partition("Verifying onnx on openvino")[0]
+    assert "Timing onnx on openvino, int8" in sweep and "CALIBRATE is not used" not in sweep
+    assert ("60 of 60 confident" in caplog.text) == (tuned["best"]["precision"] == "int8")
 
 
 def test_tune_fails_when_nothing_is_fast_enough_and_drops_what_cannot_be_exported(in_process):

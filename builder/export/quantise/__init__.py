@@ -54,11 +54,17 @@ def describe(found: dict[str, Any]) -> list[str]:
     left_out, speed = found["left_in_fp32"], found["images_per_second"]
     names = f": {', '.join(left_out)}" if left_out else ""
     return [
-        f"{found['agreement']:.1%} keep their fp32 class on {found['runtime']}: {found['agreeing']} of "
-        f"{found['held_out']} confident held-out pictures (at least {found['minimum']:.1%} must)",
+        describe_agreement(found),
         f"{len(left_out)} of {found['layers']} layers left in fp32{names}",
         f"{speed[PRECISION] / speed['fp32']:.1f} times the speed of fp32, in a short run as it was quantised",
     ]
+
+
+def describe_agreement(found: dict[str, Any]) -> str:
+    return (
+        f"{found['agreement']:.1%} keep their fp32 class on {found['runtime']}: {found['agreeing']} of "
+        f"{found['held_out']} confident held-out pictures (at least {found['minimum']:.1%} must)"
+    )
 
 
 def _checked_pictures(settings: ModelSettings) -> dict[str, Path]:
