@@ -156,5 +156,12 @@ def _software() -> str:
         for part in ("builder", "serving", "preprocessing")
         for file in sorted((root / part).rglob("*.py"))
     ]
-    packages = sorted(f"{package.name} {package.version}" for package in metadata.distributions())
-    return cache.key_of(sys.version, packages, [cache.file_sha256(file) for file in files])
+    return cache.key_of(sys.version, _packages(), [cache.file_sha256(file) for file in files])
+
+
+def _packages() -> list[str]:
+    """A dist-info folder's name holds the version. Parsing every package's metadata would slow each run."""
+    folders = [Path(folder) for folder in sys.path]
+    wheels = [path.name for folder in folders for path in folder.glob("*.dist-info")]
+    eggs = [metadata.Distribution.at(path) for folder in folders for path in folder.glob("*.egg-info")]
+    return sorted([*wheels, *(f"{egg.name} {egg.version}" for egg in eggs)])

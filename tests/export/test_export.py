@@ -13,7 +13,7 @@ from tests.models import tiny
 from tests.support import CAT
 from torchcrate.builder import worker
 from torchcrate.builder.errors import InputError
-from torchcrate.builder.export import convert
+from torchcrate.builder.export import cached, convert
 from torchcrate.builder.export.cached import export_model, export_module
 from torchcrate.builder.settings.model import ModelSettings
 
@@ -55,6 +55,17 @@ def test_a_sample_that_is_no_picture_is_refused_before_any_work(tmp_path, monkey
     (sample := tmp_path / "sample.png").write_bytes(data)
     with pytest.raises(InputError, match=r"SAMPLE_IMAGE=.*sample.png"):
         export_model(ModelSettings(model="resnet18", sample_image=sample))
+
+
+def test_the_cache_follows_the_installed_packages(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    keys, egg = {cached._software()}, tmp_path / "old.egg-info"
+    for version in "12":
+        (tmp_path / f"new-{version}.dist-info").mkdir()
+        keys.add(cached._software())
+        egg.write_text(f"Name: old\nVersion: {version}\n")
+        keys.add(cached._software())
+    assert len(keys) == 5 and cached._software() in keys
 
 
 @pytest.mark.slow
