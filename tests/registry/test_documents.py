@@ -149,7 +149,9 @@ def test_the_report_of_an_int8_image_holds_its_gate_and_no_timing(image):
     gate |= {"layers": 21, "left_in_fp32": ["conv1"]}
     report = image.export.report | {"int8": gate | {"images_per_second": {"fp32": 10, "int8": 20}}}
     send(replace(image, export=replace(image.export, report=report)))
-    assert remote(image.reference).verification["int8"] == gate
+    rows = dict(inspection_table.rows(found := remote(image.reference)))
+    assert found.verification["int8"] == gate
+    assert rows["Export check"].startswith("the fp32 file: ") and "49 of 50" in rows["int8"]
 
 
 def test_labels_come_through_an_index_and_without_an_engine(image, tmp_path, monkeypatch):
