@@ -123,13 +123,17 @@ def run(chosen: Sequence[Sequence[Step]], env: dict[str, str], opening: str, rep
     done: dict[str, Outcome] = {}
     report.parent.mkdir(parents=True, exist_ok=True)
     report.write_text(markdown(steps, done, opening), encoding="utf-8")
-    for stage in chosen:
+    spare = 0  # seconds that the earlier stages did not need
+    for planned in chosen:
+        stage = [replace(step, seconds=step.seconds + spare) for step in planned]
+        deadline = time.monotonic() + max(step.seconds for step in stage)
         threads = str(max(1, (os.cpu_count() or 1) // len(stage)))
         shared = {"OMP_NUM_THREADS": threads} if len(stage) > 1 else {}
         for outcome in together(stage, REPOSITORY, {**shared, **env}):
             done[outcome.step.name] = outcome
             report.write_text(markdown(steps, done, opening), encoding="utf-8")
             print(f"{outcome.step.name}: {verdict(outcome)} ({outcome.seconds:.0f} s)", flush=True)
+        spare = max(0, int(deadline - time.monotonic()))
     return all(outcome.status == 0 for outcome in done.values())
 
 

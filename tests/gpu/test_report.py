@@ -27,6 +27,11 @@ def test_it_goes_on_past_a_failure_and_a_hang_and_names_both(tmp_path):
     assert report.run([stages[1][1:]], env, "Opening", file)
 
 
+def test_a_stage_gets_the_time_that_earlier_ones_left(tmp_path):
+    stages = [[Step("early", ["true"], 60)], [Step("late", ["sleep", "0.2"], 0.01)]]
+    assert report.run(stages, dict(os.environ), "Opening", tmp_path / "report.md")
+
+
 def test_the_limits_add_up_to_under_nine_minutes_and_no_check_is_left_out(tmp_path):
     stages = report.stages(tmp_path, rehearse=False)
     assert sum(max(step.seconds for step in stage) + steps.GRACE_SECONDS for stage in stages) < 530
