@@ -5,6 +5,7 @@ import pytest
 from tests.gpu.answers import assert_right_answers
 from tests.gpu.support import DEVICE, REHEARSAL, WANTED, device_name, exported
 from tests.serving.process import started
+from torchcrate.serving import cpus
 
 pytestmark = pytest.mark.gpu
 
@@ -29,7 +30,10 @@ def test_the_server_gives_each_client_its_own_right_answer(tmp_path, values, var
     with started(folder.path, tmp_path, device=WANTED, **variables) as server:
         ready = server.wait_for("ready")
         assert (ready["device"], ready["device_name"]) == (DEVICE, device_name())
-        assert ready["workers"] == variables.get("workers", ready["workers"])
+        if "workers" in variables:
+            assert ready["workers"] == variables["workers"]
+        elif not REHEARSAL:  # beside a GPU, the model needs only one core
+            assert (ready["workers"] > 1) == (cpus.available() > 2)
         assert wanted <= set(ready["speed_ups"].split(",")), server.output()
         assert not server.events("speed-up dropped"), server.output()
         assert_right_answers(server)
