@@ -6,7 +6,7 @@ import multiprocessing
 import re
 import urllib.request
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -77,8 +77,9 @@ def _time_model(
             if not lap.error <= tolerance:
                 raise StepError(f"{name} differs from eager by {lap.error:.1e}.")
             results.notes["Device"] = lap.device
-            if name == GRAPHED:  # one that fails the self-check is dropped
+            if name == GRAPHED:
                 results.notes[f"Speed-ups kept, {case}"] = ", ".join(lap.speed_ups)
+            _require_graphs(name, lap.speed_ups, options)
             results.add(f"{case}, images/s", name, lap.timing.images_per_second)
 
 
@@ -94,7 +95,8 @@ def _time_server(
         env["TORCHCRATE_WORKERS"] = "2"
     with scratch(None) as work, Program(command, work, {**env, **variables}) as server:
         server.wait_until(lambda: bool(_classes_given(endpoint, picture)))
-        results.notes[f"Speed-ups kept, {case}, {who}"] = _speed_ups_of(port)
+        results.notes[f"Speed-ups kept, {case}, {who}"] = ", ".join(kept := _speed_ups_of(port))
+        _require_graphs(who, kept, options)
         is_right = partial(_is_among, _classes_given(endpoint, picture))
         # One process of clients would reach its own limit before a GPU does.
         processes = min(clients, max(1, cpus.available() // 4))
@@ -113,6 +115,12 @@ def _time_server(
                 results.add(f"{case}, {clients} clients, requests/s", who, rate)
                 (alone,) = loaded([1], options.seconds / 3)
                 results.add(f"{case}, 1 client, median ms", who, alone.latency_ms["p50"])
+
+
+def _require_graphs(who: str, kept: Sequence[str], options: Namespace) -> None:
+    """A speed-up that fails the self-check is dropped, and the figure would then be misnamed."""
+    if who == GRAPHED and not options.on_cpu and "cuda-graphs" not in kept:
+        raise StepError("The start-up check dropped cuda-graphs, so there is no figure for them.")
 
 
 def _jpeg() -> bytes:
@@ -137,10 +145,11 @@ def _is_among(alone: list[int], answer: bytes) -> bool:
     return _classes(answer)[0] in alone
 
 
-def _speed_ups_of(port: str) -> str:
+def _speed_ups_of(port: str) -> list[str]:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
-        return ", ".join(re.findall('speed_ups="(.*?)"', response.read().decode())[0].split(","))
+        names: str = re.findall('speed_ups="(.*?)"', response.read().decode())[0]
+    return names.split(",")
 
 
 def markdown(results: Results) -> list[str]:

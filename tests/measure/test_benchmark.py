@@ -2,13 +2,16 @@
 
 import json
 import sys
+from argparse import Namespace
 
 import psutil
 import pytest
 
+from scripts.benchmark import gpu
 from scripts.benchmark.processes import Program
 from scripts.benchmark.results import Ratio, Results
 from scripts.benchmark.workloads import Question
+from torchcrate.builder.errors import StepError
 
 
 @pytest.fixture
@@ -54,3 +57,11 @@ def test_ctrl_c_ends_a_paused_program_and_its_detached_child(tmp_path):
         raise KeyboardInterrupt
     _, left = psutil.wait_procs(family, timeout=0.5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+
+
+def test_no_figure_is_named_after_cuda_graphs_that_were_dropped():
+    on_gpu = Namespace(on_cpu=False)
+    gpu._require_graphs(gpu.GRAPHED, ["freeze", "cuda-graphs"], on_gpu)
+    gpu._require_graphs(gpu.OURS, ["freeze"], on_gpu)
+    with pytest.raises(StepError, match="dropped cuda-graphs"):
+        gpu._require_graphs(gpu.GRAPHED, ["freeze"], on_gpu)
