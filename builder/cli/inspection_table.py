@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from torchcrate.builder.cli.on_cluster import describe_device
-from torchcrate.builder.cli.provenance import describe_provenance
+from torchcrate.builder.cli.provenance import describe_provenance, which_file
 from torchcrate.builder.cli.summary import describe_recipe
 from torchcrate.builder.errors import InputError
 from torchcrate.builder.export import quantise
@@ -64,10 +64,8 @@ def _model(model: ModelFacts) -> Iterator[_Line]:
     yield "Input", f"{size_text(recipe.size)} pixels, batches of up to {model.batch_size}"
     mean, std = (",".join(f"{value:g}" for value in values) for values in (recipe.mean, recipe.std))
     yield "Recipe", f"{describe_recipe(recipe)}, mean {mean}, std {std}"
-    yield (
-        "Proof",
-        _which_file(model.precision == "int8") + describe_provenance(model.provenance, model.library),
-    )
+    which = which_file(model.precision == quantise.PRECISION)
+    yield "Proof", which + describe_provenance(model.provenance, model.library)
 
 
 def _runtime(found: Inspection, model: ModelFacts) -> Iterator[_Line]:
@@ -82,23 +80,16 @@ def _runtime(found: Inspection, model: ModelFacts) -> Iterator[_Line]:
         yield "Base", ", ".join(filter(None, base))
 
 
-def _which_file(is_int8: bool) -> str:
-    return "the fp32 file: " * is_int8
-
-
 def _margin(error: float | None, tolerance: float | None) -> str:
     return "" if error is None or tolerance is None else f", error {error:.2g} (limit {tolerance:.2g})"
 
 
 def _checks(found: Inspection) -> Iterator[_Line]:
     report = found.verification or {}
-    int8 = report.get("int8")
+    int8 = report.get(quantise.PRECISION)
     if export := report.get("export"):
         margin = _margin(export["error"], export["tolerance"])
-        yield (
-            "Export check",
-            f"{_which_file(bool(int8))}matches the eager model on {export['device']}{margin}",
-        )
+        yield "Export check", f"{which_file(bool(int8))}matches the eager model on {export['device']}{margin}"
     if int8:
         yield "int8", quantise.describe_agreement(int8)
     if accuracy := report.get("accuracy"):

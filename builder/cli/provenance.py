@@ -16,5 +16,10 @@ def describe_provenance(provenance: Mapping[str, str] | None, library: str | Non
     return "; ".join(f"{_listed(parts)} {words.get(basis, basis)}" for basis, parts in groups.items())
 
 
+def which_file(is_int8: bool) -> str:
+    """The export's checks ran before an int8 model was quantised, so their lines must say so."""
+    return "the fp32 file: " if is_int8 else ""
+
+
 def _listed(parts: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))

@@ -1,6 +1,6 @@
 """The tables that end an export, a build and a smoke test."""
 
-from torchcrate.builder.cli.provenance import describe_provenance
+from torchcrate.builder.cli.provenance import describe_provenance, which_file
 from torchcrate.builder.export import out_dir, quantise
 from torchcrate.builder.export.accuracy import describe as describe_accuracy
 from torchcrate.builder.export.types import Export
@@ -48,7 +48,7 @@ def _model_rows(settings: Settings, export: Export) -> Rows:
     licence = f" ({info.weights.licence})" if info.weights.licence else ""
     path = out_dir.artifact_path(settings.output.out_dir, export)
     int8 = checks.get(quantise.PRECISION)
-    which = "the fp32 file: " if int8 else ""
+    which = which_file(bool(int8))
     error = f"relative error {checks['error']:.1e} against eager"
     rows = [
         ("model", f"{path} ({info.method}, {info.precision})"),
